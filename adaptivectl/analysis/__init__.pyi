@@ -1,0 +1,11 @@
+from ._plan import Plan as Plan
+from ._simulate import Run as Run
+from ._simulate import simulate as simulate
+from ._starts import Box as Box
+from ._starts import Grid as Grid
+from ._starts import Points as Points
+from ._starts import Starts as Starts
+from ._sweep import Options as Options
+from ._sweep import Sweep as Sweep
+from ._sweep import region_of_attraction as region_of_attraction
+from ._sweep import sweep as sweep

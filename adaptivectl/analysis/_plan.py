@@ -1,0 +1,167 @@
+"""Turns a loop, starts and swept parameters into checked rows for the engines."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._errors import InputError, numbers, unknown
+from ..engine import positive_scalar
+from ..loop import ClosedLoop, Column, Dynamics, Metric, Trial, parameter, parameter_paths
+from ._starts import Points, Starts, axis
+
+_ESCAPE_FACTOR = 1000
+
+
+def check_loop(loop: Any) -> None:
+    if not isinstance(loop, ClosedLoop):
+        raise InputError(f"loop is a {type(loop).__name__}. Give ClosedLoop(plant, controller).")
+
+
+def column_for(loop: ClosedLoop, name: str, shape: tuple[int, ...] = ()) -> Column:
+    """The column for a state of the plant or the controller, or for a parameter path."""
+    if name in loop.plant.state_names:
+        return Column(name, "state", loop.plant.state_names.index(name))
+    if "." in str(name) or str(name).startswith("target"):
+        parameter(loop, name)
+        return Column(name, "parameter", shape=shape)
+    own = loop.controller_state_names
+    if name not in own:
+        raise unknown("state", name, [*loop.plant.state_names, *own, *parameter_paths(loop)])
+    return Column(name, "controller_state", own.index(name))
+
+
+def default_escape(loop: ClosedLoop, columns: Sequence[Column], rows: Any) -> Any:
+    """1000 times the larger of 1 and the largest start, given rows that include that start."""
+    start = Dynamics.default_start(loop)
+    traced = any(isinstance(v, jax.core.Tracer) for v in (rows, start))
+    xp: Any = jnp if traced else np
+    offsets = np.cumsum([0, *(column.size for column in columns)])
+    given = {c.index: rows[:, k] for c, k in zip(columns, offsets, strict=False) if c.kind == "state"}
+    squares = sum(given.get(i, value) ** 2 for i, value in enumerate(xp.asarray(start)))
+    escape = _ESCAPE_FACTOR * xp.sqrt(xp.maximum(1.0, xp.max(squares)))
+    return jax.lax.stop_gradient(escape) if traced else escape
+
+
+def checked_metrics(metrics: Any) -> dict[str, Metric]:
+    named = isinstance(metrics, Mapping) and all(isinstance(name, str) for name in metrics)
+    if not named or not all(isinstance(metric, Metric) for metric in metrics.values()):
+        raise InputError(
+            f"metrics is {metrics!r}. Give names with metrics, as in "
+            "{'effort': ac.metrics.itse('u')}."
+        )
+    return dict(metrics)
+
+
+def make_trial(
+    loop: ClosedLoop,
+    columns: Sequence[Column],
+    metrics: Any,
+    *,
+    t1: Any,
+    tolerance: Any,
+    escape: Any,
+) -> Trial:
+    return Trial(
+        loop,
+        checked_metrics(metrics),
+        positive_scalar("t1", t1),
+        positive_scalar("tolerance", tolerance),
+        positive_scalar("escape", escape, finite=False),
+        tuple(columns),
+    )
+
+
+def as_starts(loop: ClosedLoop, starts: Any) -> Starts:
+    """A set of starts from one, from an array of shape (starts, states), or from None."""
+    if isinstance(starts, Starts):
+        return starts
+    if isinstance(starts, Mapping):
+        raise InputError("starts is a dictionary. Wrap it in Grid, Box or Points.")
+    names = loop.plant.state_names
+    array = numbers("starts", Dynamics.default_start(loop) if starts is None else starts)
+    if array.ndim == 1:
+        array = array[:, None] if len(names) == 1 else array[None]
+    if array.ndim != 2 or array.shape[1] != len(names) or not len(array):
+        raise InputError(
+            f"starts has shape {np.shape(starts)}. Give shape (starts, {len(names)}): at least "
+            f"one row, with a column for each of {tuple(names)}."
+        )
+    return Points(dict(zip(names, array.T, strict=True)))
+
+
+class Plan:
+    """Every run of a batch: each combination of the values in `over`, from each start.
+
+    Runs are numbered in the order of `sizes`, whose last dimension varies fastest.
+
+    **Attributes:** `loop`, with room for every swept value; `starts`; `over`; `columns`, what
+    the numbers of a row stand for; `sizes`, the dimensions of the result; `count`.
+    """
+
+    def __init__(self, loop: ClosedLoop, starts: Any, over: Mapping[str, Any] | None) -> None:
+        check_loop(loop)
+        if over is not None and not isinstance(over, Mapping):
+            raise InputError(f"over is {over!r}. Give a dictionary from paths to their values.")
+        self.starts = as_starts(loop, starts)
+        self.over = {path: axis(f"over[{path!r}]", values) for path, values in (over or {}).items()}
+        for path in self.over:
+            parameter(loop, path)
+            if path in self.starts.names:
+                raise InputError(f"{path!r} is in both starts and over. Keep it in one.")
+        self.columns = (
+            *(column_for(loop, path, values.shape[1:]) for path, values in self.over.items()),
+            *(column_for(loop, name) for name in self.starts.names),
+        )
+        self.sizes = {path: len(values) for path, values in self.over.items()} | self.starts.sizes
+        self.count = math.prod(self.sizes.values())
+        self._extremes = self.starts.extremes()
+        self.loop = self._with_room(loop)
+
+    def _with_room(self, loop: ClosedLoop) -> ClosedLoop:
+        """Check the least and the greatest value of each parameter, and set optional ones."""
+        values = self.over | dict(zip(self.starts.names, self._extremes.T, strict=True))
+        swept = {c.name: values[c.name] for c in self.columns if c.kind == "parameter"}
+        if not swept:
+            return loop
+        low = loop.with_parameters({path: v.min(axis=0) for path, v in swept.items()})
+        high = low.with_parameters({path: v.max(axis=0) for path, v in swept.items()})
+        return low.reserving(high.hardware.delay, low.hardware.sample_time)
+
+    @property
+    def width(self) -> int:
+        """How many numbers a row has."""
+        return sum(column.size for column in self.columns)
+
+    def rows(self, first: int, last: int) -> np.ndarray:
+        """Rows `first` to `last` - 1."""
+        per_setting = len(self.starts)
+        settings, positions = np.divmod(np.arange(first, last), per_setting)
+        begin, length = first % per_setting, min(last - first, per_setting)
+        starts = self.starts.rows(begin, min(begin + length, per_setting))
+        if not self.over:
+            return starts
+        if len(starts) < length:
+            starts = np.concatenate([starts, self.starts.rows(0, length - len(starts))])
+        choices = np.unravel_index(settings, [len(values) for values in self.over.values()])
+        swept = [v[c].reshape(len(c), -1) for v, c in zip(self.over.values(), choices, strict=True)]
+        return np.column_stack([*swept, starts[(positions - begin) % per_setting]])
+
+    def coordinates(self) -> dict[str, Any]:
+        """The coordinates of a result. A swept array gets a dimension for each of its axes."""
+        coordinates = self.starts.coordinates()
+        for path, values in self.over.items():
+            if values.ndim == 1:
+                coordinates[path] = values
+            else:
+                dims = (path, *(f"{path}.axis{k}" for k in range(values.ndim - 1)))
+                coordinates[f"{path}.values"] = (dims, values)
+        return coordinates
+
+    def trial(self, metrics: Any, *, t1: Any, tolerance: Any, escape: Any) -> Trial:
+        if escape is None:
+            escape = default_escape(self.loop, self.columns[len(self.over) :], self._extremes)
+        return make_trial(self.loop, self.columns, metrics, t1=t1, tolerance=tolerance, escape=escape)

@@ -1,0 +1,163 @@
+"""One run, as a full trajectory."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import diffrax
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PyTree
+
+from .._errors import InputError, numbers
+from ..engine import Accuracy, Batch, Execution, Reason, solve
+from ..loop import ClosedLoop, Metric, Outcome, Snapshot, Trial, check_shape
+from ._plan import check_loop, checked_metrics, column_for, default_escape, make_trial
+
+RTOL, ATOL, TOLERANCE = 1e-6, 1e-8, 1e-3
+_SAVED_POINTS = 1001
+
+
+def _is_traced(tree: PyTree) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+class Run(eqx.Module):
+    """A simulated trajectory. Time is the first axis; samples after an early end are NaN.
+
+    **Attributes:** `t`, `x`, `u` (the input after the actuator), `controller_state`, `signals`,
+    `outcome`, `reason`, `settling_time`, `end_time` and `loop`. `run[name]` gives any state,
+    input or signal by name.
+    """
+
+    samples: Snapshot
+    outcome: Array
+    reason: Array
+    settling_time: Array
+    end_time: Array
+    # Split, so that a run can pass through `jax.jit` whatever its loop holds.
+    _arrays: PyTree
+    _structure: PyTree = eqx.field(static=True)
+
+    t = property(lambda self: self.samples.t)
+    x = property(lambda self: self.samples.x)
+    u = property(lambda self: self.samples.u)
+    controller_state = property(lambda self: self.samples.controller_state)
+    signals = property(lambda self: self.samples.signals)
+
+    def __getitem__(self, name: str) -> Array:
+        return self.samples[name]
+
+    def _problem(self) -> tuple[Trial, Accuracy, Array]:
+        leaves, tree = self._structure
+        return tree.unflatten(eqx.combine(self._arrays, leaves))  # type: ignore[no-any-return]
+
+    @property
+    def loop(self) -> ClosedLoop:
+        return self._problem()[0].loop
+
+    def measure(self, metrics: Mapping[str, Metric]) -> dict[str, Array]:
+        """Each metric of this run, or NaN if it ended early.
+
+        The run is integrated again, so the values do not depend on which times were saved.
+        """
+        if self.t.ndim > 1:
+            return jax.vmap(lambda run: run.measure(metrics))(self)
+        trial, accuracy, row = self._problem()
+        trial = eqx.tree_at(lambda t: t.metrics, trial, checked_metrics(metrics))
+        if _is_traced((trial, accuracy, row)):
+            report = solve(trial.bind(row), accuracy, None).report
+        else:
+            batch = Batch(trial, row.size, accuracy, Execution())
+            report, _ = batch.run(1, lambda first, last: np.asarray(row)[None])
+            report = jax.tree.map(lambda values: values[0], report)
+        whole = report["reason"] == Reason.NONE
+        return {name: jnp.where(whole, report["metrics"][name], jnp.nan) for name in metrics}
+
+    def __repr__(self) -> str:
+        if _is_traced(self.outcome) or self.t.ndim > 1:
+            return f"Run(t: {self.t.shape}, x: {self.x.shape}, u: {self.u.shape})"
+        outcome, reason = Outcome(int(self.outcome)), Reason(int(self.reason))
+        verdict = outcome.name
+        if outcome == Outcome.CONVERGED:
+            verdict += f", within tolerance from t = {self.settling_time:.4g}"
+        elif reason != Reason.NONE:
+            verdict += f" at t = {self.end_time:.4g}: {reason.description}"
+        names = self.samples.names
+        return (
+            f"Run of {self.t.size} samples to t = {self.t[-1]:g}: {verdict}\n"
+            f"  states:  {', '.join(names.states)}\n"
+            f"  inputs:  {', '.join(names.inputs) or 'none'}\n"
+            f"  signals: {', '.join(self.signals)}"
+        )
+
+
+def _start_row(loop: ClosedLoop, x0: Any) -> tuple[list[Any], Any]:
+    names = loop.plant.state_names
+    if x0 is None or isinstance(x0, Mapping):
+        names, x0 = tuple(x0 or {}), list((x0 or {}).values())
+    row = jnp.atleast_1d(jnp.asarray(x0, float)) if _is_traced(x0) else np.atleast_1d(numbers("x0", x0))
+    check_shape("x0", row, (len(names),), why=f"one number for each of {tuple(names)}")
+    return [column_for(loop, name) for name in names], row
+
+
+def _saved_times(ts: Any, t1: Any) -> Any:
+    if ts is None:
+        return np.linspace(0, 1, _SAVED_POINTS) * t1
+    if _is_traced((ts, t1)):
+        return jnp.asarray(ts, float)
+    times = numbers("ts", ts)
+    if times.ndim != 1 or not times.size or (np.diff(times) < 0).any():
+        raise InputError(f"ts is {ts!r}. Give a list of times in increasing order.")
+    if times[0] < 0 or times[-1] > t1 * (1 + 1e-12):
+        raise InputError(f"ts runs from {times[0]:g} to {times[-1]:g}. Keep it from 0 to t1 = {t1:g}.")
+    return np.minimum(times, t1)
+
+
+@eqx.filter_jit
+def _solve_row(trial: Trial, accuracy: Accuracy, row: Array, ts: Array, forward: bool) -> Any:
+    report, samples = solve(trial.bind(row), accuracy, ts, forward)
+    return report, eqx.tree_at(lambda s: s.t, samples, ts)
+
+
+def simulate(
+    loop: ClosedLoop,
+    x0: Any = None,
+    *,
+    t1: float,
+    ts: Any = None,
+    tolerance: float = TOLERANCE,
+    escape: float | None = None,
+    rtol: float = RTOL,
+    atol: float = ATOL,
+    solver: diffrax.AbstractSolver | None = None,
+    max_steps: int | None = None,
+    forward_mode: bool = False,
+) -> Run:
+    """Run the loop once, on diffrax. It works under `jax.jit`, `jax.vmap` and `jax.grad`.
+
+    **Arguments:**
+
+    - `loop`: the closed loop.
+    - `x0`: the plant's start, or a dictionary that sets states of the plant or the controller
+      by name. By default, the plant's default start.
+    - `t1`: how long the run lasts.
+    - `ts`: the times to save. By default, 1001 evenly spaced ones.
+    - `tolerance`, `escape`, `rtol`, `atol`, `solver`, `max_steps`: see `Options`.
+    - `forward_mode`: allow `jax.jvp` and `jax.jacfwd`, in place of `jax.grad`.
+
+    **Returns:** a `Run`. One that diverges or fails is labelled so, and raises nothing.
+    """
+    check_loop(loop)
+    columns, row = _start_row(loop, x0)
+    if escape is None:
+        escape = default_escape(loop, columns, row[None])
+    trial = make_trial(loop, columns, {}, t1=t1, tolerance=tolerance, escape=escape)
+    accuracy = Accuracy.checked(rtol, atol, solver, max_steps)
+    accuracy.check_attainable(jnp.result_type(float))
+    report, samples = _solve_row(trial, accuracy, row, _saved_times(ts, trial.t1), forward_mode)
+    leaves, tree = jax.tree.flatten((trial, accuracy, row))
+    arrays, rest = eqx.partition(tuple(leaves), eqx.is_array)
+    verdict = (report[name] for name in ("outcome", "reason", "settling_time", "end_time"))
+    return Run(samples, *verdict, arrays, (rest, tree))  # type: ignore[call-arg]

@@ -1,0 +1,157 @@
+"""Batches of runs: metric sweeps and regions of attraction."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Mapping
+from typing import Any, TypedDict, Unpack
+
+import diffrax
+import xarray as xr
+
+from .._errors import InputError, unknown
+from ..engine import Accuracy, Batch, Engine, Execution, Precision, Progress
+from ..loop import ClosedLoop, Metric, describe
+from ._plan import Plan, checked_metrics
+from ._results import check_metric_names, variables, versions
+from ._simulate import ATOL, RTOL, TOLERANCE
+
+_BYTES_PER_RUN = 22
+
+
+class Options(TypedDict, total=False):
+    """The options that every batched verb takes.
+
+    - `tolerance`: the error norm that counts as converged. Default 1e-3.
+    - `escape`: the state norm that counts as diverged. By default, 1000 times the larger of 1
+      and the largest start.
+    - `rtol`, `atol`: the solver's tolerances. Defaults 1e-6 and 1e-8.
+    - `solver`: a diffrax solver. By default Tsit5, with stiff runs moved to Rodas5P.
+    - `max_steps`: a cap on each run's steps. By default a run goes on while it makes progress.
+    - `engine`: "lanes" (the default) is native code where the model allows, and XLA otherwise.
+      "native" and "xla" insist on one of those. "diffrax" is the reference.
+    - `device`: "cpu" (the default) or "gpu".
+    - `precision`: "float64" (the default) or "float32".
+    - `threads`: by default, one for each core.
+    - `progress`: called now and then with the number of runs done, and the total.
+    """
+
+    tolerance: float
+    escape: float | None
+    rtol: float
+    atol: float
+    solver: diffrax.AbstractSolver | None
+    max_steps: int | None
+    engine: Engine
+    device: str
+    precision: Precision
+    threads: int | None
+    progress: Progress | None
+
+
+class Sweep:
+    """A plan with its metrics and options: checked, compiled and ready to run.
+
+    With `wrt`, positions in the plan's rows, `batch` also gives derivatives.
+    """
+
+    def __init__(
+        self, plan: Plan, t1: float, metrics: Any, options: Options, wrt: tuple[int, ...] = ()
+    ) -> None:
+        for name in options.keys() - Options.__annotations__.keys():
+            raise unknown("option", name, Options.__annotations__)
+        get: Any = options.get
+        self.plan, self.progress = plan, options.get("progress")
+        self.trial = plan.trial(
+            metrics, t1=t1, tolerance=get("tolerance", TOLERANCE), escape=get("escape")
+        )
+        check_metric_names(metrics, [*plan.sizes, *plan.starts.names])
+        self.accuracy = Accuracy.checked(
+            get("rtol", RTOL), get("atol", ATOL), get("solver"), get("max_steps")
+        )
+        names = [field.name for field in dataclasses.fields(Execution)]
+        self.execution = Execution(**{name: get(name) for name in names if name in options})
+        self._max_steps = get("max_steps")
+        self.batch = Batch(self.trial, plan.width, self.accuracy, self.execution, wrt)
+
+    def record(self) -> dict[str, Any]:
+        """The attributes of a result: the loop, the settings, the versions and the path."""
+        solver = self.accuracy.solver
+        return {
+            "loop": json.dumps(describe(self.plan.loop)),
+            "starts": repr(self.plan.starts),
+            "varied": json.dumps([column.name for column in self.plan.columns]),
+            "metrics": json.dumps(describe(self.trial.metrics)),
+            **{name: float(getattr(self.trial, name)) for name in ("t1", "tolerance", "escape")},
+            "rtol": float(self.accuracy.rtol),
+            "atol": float(self.accuracy.atol),
+            "solver": "default" if solver is None else type(solver).__name__,
+            **({} if self._max_steps is None else {"max_steps": int(self._max_steps)}),
+            "engine": "diffrax" if self.batch.path == "diffrax" else "lanes",
+            "path": self.batch.path,
+            "path_reason": self.batch.path_reason,
+            "stiff_runs": self.batch.stiff_rows,
+            "device": self.execution.device,
+            "precision": self.execution.precision,
+            "versions": versions(),
+        }
+
+    def run(self) -> xr.Dataset:
+        plan = self.plan
+        report, _ = self.batch.run(plan.count, plan.rows, self.progress)
+        return xr.Dataset(variables(report, plan.sizes), plan.coordinates(), self.record())
+
+
+def _check_fits(plan: Plan, metrics: Any) -> None:
+    size = plan.count * (_BYTES_PER_RUN + 8 * len(metrics))
+    if hasattr(os, "sysconf") and size > os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"):
+        raise InputError(
+            f"{plan.count:,} runs need {size / 1e9:,.0f} GB for their result, more than this "
+            "computer has. Use fewer, or write them to disk as they finish with `stream`."
+        )
+
+
+def sweep(
+    loop: ClosedLoop,
+    starts: Any = None,
+    *,
+    t1: float,
+    over: Mapping[str, Any] | None = None,
+    metrics: Mapping[str, Metric] | None = None,
+    **options: Unpack[Options],
+) -> xr.Dataset:
+    """Run the loop from each start at each combination of parameters, and measure every run.
+
+    **Arguments:**
+
+    - `loop`: the closed loop.
+    - `starts`: a `Grid`, `Box` or `Points`, or an array of shape (starts, states). By default,
+      the plant's default start.
+    - `t1`: how long each run lasts.
+    - `over`: values for parameter paths, as in {"controller.eta": [2, 10, 50]}.
+    - `metrics`: names with metrics, as in {"effort": ac.metrics.itse("u")}.
+    - `options`: see `Options`.
+
+    **Returns:** a dataset with a dimension for each path in `over`, and those of the starts. It
+    holds `outcome`, `reason`, `settling_time`, `end_time`, `steps` and each metric. The metrics
+    of a run that diverged or failed are NaN.
+    """
+    plan = Plan(loop, starts, over)
+    metrics = checked_metrics({} if metrics is None else metrics)
+    _check_fits(plan, metrics)
+    return Sweep(plan, t1, metrics, options).run()
+
+
+def region_of_attraction(
+    loop: ClosedLoop,
+    starts: Any,
+    *,
+    t1: float,
+    over: Mapping[str, Any] | None = None,
+    **options: Unpack[Options],
+) -> xr.Dataset:
+    """Label each start as converged, diverged, undecided or failed: a `sweep` with no metrics.
+
+    A sampled map is evidence about the region, not a proof of it.
+    """
+    return sweep(loop, starts, t1=t1, over=over, **options)

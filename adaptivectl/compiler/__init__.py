@@ -1,0 +1,7 @@
+"""Turns JAX functions into native SIMD code. Knows nothing about ODEs."""
+
+from ._graph import Unsupported
+from ._kernel import Iteration, Kernel
+from ._lowering import subroutine
+
+__all__ = ["Iteration", "Kernel", "Unsupported", "subroutine"]

@@ -1,0 +1,179 @@
+"""The loop around a kernel's functions, in LLVM IR. It keeps every lane busy.
+
+There are three blocks. `start` fills the fresh one, a vector of rows at a time. `step` advances
+the live one until some lane is done. That lane moves to the spent block, which goes through
+`result` when full, and takes the next fresh lane. So only moving a lane is scalar work.
+
+In a block, cell 0 holds the row's number plus one (zero for an empty lane), and cell 1 whether
+it is done. The row's own values come next. Results are written from cell `results_at` on.
+"""
+
+from string import Template
+
+ROW_CELL, DONE_CELL, FIRST_FREE_CELL = 0, 1, 2
+# The counters that threads share, one cache line apart.
+TAKEN, FINISHED, STOP, COUNTERS = 0, 8, 16, 24
+
+_DRIVER = Template("""
+define internal void @copy(ptr %to, i64 %to_stride, ptr %from, i64 %from_stride, i64 %count) {
+entry:
+  %none = icmp eq i64 %count, 0
+  br i1 %none, label %exit, label %loop
+loop:
+  %left = phi i64 [%count, %entry], [%less, %loop]
+  %source = phi ptr [%from, %entry], [%next_source, %loop]
+  %target = phi ptr [%to, %entry], [%next_target, %loop]
+  %value = load i64, ptr %source
+  store i64 %value, ptr %target
+  %next_source = getelementptr i64, ptr %source, i64 %from_stride
+  %next_target = getelementptr i64, ptr %target, i64 %to_stride
+  %less = sub i64 %left, 1
+  %more = icmp ne i64 %less, 0
+  br i1 %more, label %loop, label %exit
+exit:
+  ret void
+}
+
+; Starts the next rows in the fresh block, and returns how many there were.
+define internal i64 @take(ptr %shared, ptr %fresh, ptr %scratch, ptr %rows, i64 %count,
+                          ptr %counters) {
+entry:
+  %first = atomicrmw add ptr %counters, i64 $width monotonic
+  %left = sub i64 %count, %first
+  %some = icmp sgt i64 %left, 0
+  br i1 %some, label %loop, label %exit
+loop:
+  %lane = phi i64 [0, %entry], [%next, %loop]
+  %next = add i64 %lane, 1
+  %row = add i64 %first, %lane
+  %number = add i64 %first, %next
+  %place = getelementptr i64, ptr %fresh, i64 %lane
+  store i64 %number, ptr %place
+  %to = getelementptr [$width x i64], ptr %place, i64 $first_free
+  %from = getelementptr [$columns x i64], ptr %rows, i64 %row
+  call void @copy(ptr %to, i64 $width, ptr %from, i64 1, i64 $columns)
+  %room = icmp slt i64 %next, $width
+  %remain = icmp slt i64 %next, %left
+  %more = and i1 %room, %remain
+  br i1 %more, label %loop, label %begin
+begin:
+  call void @start(ptr %shared, ptr %fresh, ptr %scratch)
+  br label %exit
+exit:
+  %taken = phi i64 [0, %entry], [%next, %begin]
+  ret i64 %taken
+}
+
+; Writes the results of the first lanes of the spent block.
+define internal void @flush(ptr %shared, ptr %spent, ptr %scratch, ptr %out, i64 %lanes,
+                            ptr %counters) {
+entry:
+  %none = icmp eq i64 %lanes, 0
+  br i1 %none, label %exit, label %begin
+begin:
+  call void @result(ptr %shared, ptr %spent, ptr %scratch)
+  %finished = getelementptr i64, ptr %counters, i64 $finished
+  %before = atomicrmw add ptr %finished, i64 %lanes monotonic
+  br label %loop
+loop:
+  %lane = phi i64 [0, %begin], [%next, %loop]
+  %place = getelementptr i64, ptr %spent, i64 %lane
+  %number = load i64, ptr %place
+  %row = sub i64 %number, 1
+  %to = getelementptr [$results x i64], ptr %out, i64 %row
+  %from = getelementptr [$width x i64], ptr %place, i64 $results_at
+  call void @copy(ptr %to, i64 1, ptr %from, i64 $width, i64 $results)
+  %next = add i64 %lane, 1
+  %more = icmp slt i64 %next, %lanes
+  br i1 %more, label %loop, label %exit
+exit:
+  ret void
+}
+
+define void @run(ptr %shared, ptr %live, ptr %rows, ptr %out, i64 %count, ptr %counters) {
+entry:
+  %fresh = getelementptr [$block x i64], ptr %live, i64 1
+  %spent = getelementptr [$block x i64], ptr %live, i64 2
+  %scratch = getelementptr [$block x i64], ptr %live, i64 3
+  %stop = getelementptr i64, ptr %counters, i64 $stop
+  %fresh_count = alloca i64
+  %spent_count = alloca i64
+  store i64 0, ptr %fresh_count
+  store i64 0, ptr %spent_count
+  br label %survey
+survey:
+  br label %inspect
+inspect:
+  %lane = phi i64 [0, %survey], [%next_lane, %advance], [%lane, %fill]
+  %busy = phi i1 [false, %survey], [%now_busy, %advance], [%busy, %fill]
+  %place = getelementptr i64, ptr %live, i64 %lane
+  %number = load i64, ptr %place
+  %empty = icmp eq i64 %number, 0
+  br i1 %empty, label %restock, label %occupied
+occupied:
+  %done_place = getelementptr i64, ptr %place, i64 $width
+  %done_cell = load i64, ptr %done_place
+  %done = icmp ne i64 %done_cell, 0
+  br i1 %done, label %retire, label %advance
+retire:
+  %slot = load i64, ptr %spent_count
+  %spent_place = getelementptr i64, ptr %spent, i64 %slot
+  call void @copy(ptr %spent_place, i64 $width, ptr %place, i64 $width, i64 $results_at)
+  store i64 0, ptr %place
+  %slots = add i64 %slot, 1
+  store i64 %slots, ptr %spent_count
+  %full = icmp eq i64 %slots, $width
+  br i1 %full, label %write, label %restock
+write:
+  call void @flush(ptr %shared, ptr %spent, ptr %scratch, ptr %out, i64 $width, ptr %counters)
+  store i64 0, ptr %spent_count
+  br label %restock
+restock:
+  %stock = load i64, ptr %fresh_count
+  %in_stock = icmp ne i64 %stock, 0
+  br i1 %in_stock, label %fill, label %order
+order:
+  %taken = call i64 @take(ptr %shared, ptr %fresh, ptr %scratch, ptr %rows, i64 %count,
+                          ptr %counters)
+  %delivered = icmp ne i64 %taken, 0
+  br i1 %delivered, label %fill, label %advance
+fill:
+  %available = phi i64 [%stock, %restock], [%taken, %order]
+  %last = sub i64 %available, 1
+  store i64 %last, ptr %fresh_count
+  %fresh_place = getelementptr i64, ptr %fresh, i64 %last
+  call void @copy(ptr %place, i64 $width, ptr %fresh_place, i64 $width, i64 $results_at)
+  br label %inspect
+advance:
+  %now_busy = phi i1 [true, %occupied], [%busy, %order]
+  %next_lane = add i64 %lane, 1
+  %more_lanes = icmp slt i64 %next_lane, $width
+  br i1 %more_lanes, label %inspect, label %surveyed
+surveyed:
+  br i1 %now_busy, label %check, label %exit
+check:
+  %stop_cell = load atomic i64, ptr %stop monotonic, align 8
+  %stopped = icmp ne i64 %stop_cell, 0
+  br i1 %stopped, label %exit, label %iterate
+iterate:
+  %any_done = call i1 @step(ptr %shared, ptr %live, ptr %scratch)
+  br i1 %any_done, label %survey, label %check
+exit:
+  %rest = load i64, ptr %spent_count
+  call void @flush(ptr %shared, ptr %spent, ptr %scratch, ptr %out, i64 %rest, ptr %counters)
+  ret void
+}
+""")
+
+
+def driver(*, width: int, columns: int, results_at: int, results: int) -> str:
+    return _DRIVER.substitute(
+        width=width,
+        columns=columns,
+        results_at=results_at,
+        results=results,
+        block=(results_at + results) * width,
+        first_free=FIRST_FREE_CELL,
+        finished=FINISHED,
+        stop=STOP,
+    )

@@ -1,0 +1,161 @@
+"""Reading and writing by index. An index known only at run time becomes a chain of selects."""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ._graph import BOOL, Graph, Level, Node
+from ._rules import RULES, each, fold, maximum, minimum, rule
+
+# From this length on, a shared table is read from memory and not selected from.
+_SHORTEST_TABLE = 8
+
+
+def _clamped(index: Node, last: int) -> Node:
+    return minimum(maximum(index, index.like(0)), index.like(last))
+
+
+def _read(array: Any, index: Sequence[Node]) -> Node:
+    """The element at an index that is within bounds."""
+    if not index:
+        return array.item() if isinstance(array, np.ndarray) else array
+    head, *rest = index
+    if head.is_constant:
+        return _read(array[int(head.data)], rest)
+    options = [_read(part, rest) for part in array]
+    if len(options) >= _SHORTEST_TABLE and all(node.level <= Level.SHARED for node in options):
+        return head.graph.apply("lookup", (head,), options[0].dtype, tuple(options))
+    chosen = options[0]
+    for position, option in enumerate(options[1:], start=1):
+        chosen = head.eq(position).select(option, chosen)
+    return chosen
+
+
+def _write(array: np.ndarray, index: Sequence[Node], valid: Node, change: Callable[..., Node]) -> None:
+    ranges = [
+        [int(i.data)] if i.is_constant else range(size)
+        for i, size in zip(index, array.shape, strict=True)
+    ]
+    for choice in np.ndindex(*map(len, ranges)):
+        place = tuple(options[k] for options, k in zip(ranges, choice, strict=True))
+        hit = fold(operator.and_, [valid, *map(Node.eq, index, place)])
+        array[place] = hit.select(change(array[place]), array[place])
+
+
+def _window_starts(shape: Sequence[int], sizes: Sequence[int], starts: Any) -> list[Node]:
+    return [_clamped(s, n - size) for s, n, size in zip(starts, shape, sizes, strict=True)]
+
+
+@rule("dynamic_slice")
+def _dynamic_slice(graph: Graph, x: np.ndarray, *starts: Any, slice_sizes: Any) -> np.ndarray:
+    corner = _window_starts(x.shape, slice_sizes, [start.item() for start in starts])
+    result = np.empty(slice_sizes, object)
+    for offset in np.ndindex(*slice_sizes):
+        result[offset] = _read(x, list(map(operator.add, corner, offset)))
+    return result
+
+
+@rule("dynamic_update_slice")
+def _dynamic_update_slice(graph: Graph, x: np.ndarray, update: Any, *starts: Any) -> np.ndarray:
+    corner = _window_starts(x.shape, update.shape, [start.item() for start in starts])
+    result, always = x.copy(), graph.constant(True, BOOL)
+    for offset, value in np.ndenumerate(update):
+        _write(result, list(map(operator.add, corner, offset)), always, lambda _: value)  # noqa: B023
+    return result
+
+
+def _addresses(
+    shape: Sequence[int], indices: np.ndarray, sizes: Sequence[int], numbers: Sequence[Any]
+) -> Any:
+    """For each element that a gather or scatter moves: its place, its operand index, and
+    whether its window lies inside the operand. The terms are those of the StableHLO spec.
+    """
+    window_dims, collapsed, index_map, operand_batching, index_batching = numbers
+    spanned = [d for d in range(len(shape)) if d not in collapsed and d not in operand_batching]
+    batch_shape = indices.shape[:-1]
+    batch_dims = [d for d in range(len(batch_shape) + len(window_dims)) if d not in window_dims]
+    for batch in np.ndindex(*batch_shape):
+        like = indices.flat[0].like
+        starts = dict(zip(index_map, indices[batch], strict=True))
+        starts |= {d: like(batch[b]) for d, b in zip(operand_batching, index_batching, strict=True)}
+        asked = [starts.get(d, like(0)) for d in range(len(shape))]
+        corner = _window_starts(shape, sizes, asked)
+        inside = fold(operator.and_, list(map(Node.eq, asked, corner)))
+        for window in np.ndindex(*(sizes[d] for d in spanned)):
+            offsets = dict(zip(spanned, window, strict=True))
+            place = sorted(zip([*batch_dims, *window_dims], [*batch, *window], strict=True))
+            index = [start + offsets.get(d, 0) for d, start in enumerate(corner)]
+            yield tuple(position for _, position in place), index, inside
+
+
+@rule("gather")
+def _gather(
+    graph: Graph,
+    x: np.ndarray,
+    indices: np.ndarray,
+    *,
+    dimension_numbers: Any,
+    slice_sizes: Any,
+    mode: Any,
+    fill_value: Any,
+    **_: Any,
+) -> np.ndarray:
+    values = {}
+    for place, index, inside in _addresses(x.shape, indices, slice_sizes, dimension_numbers):
+        value = _read(x, index)
+        values[place] = inside.select(value, fill_value) if mode.name == "FILL_OR_DROP" else value
+    return np.array([values[place] for place in sorted(values)], object)
+
+
+def _scatter(
+    combine: Callable[[Node, Node], Node],
+    graph: Graph,
+    x: np.ndarray,
+    indices: np.ndarray,
+    updates: np.ndarray,
+    *,
+    dimension_numbers: Any,
+    mode: Any,
+    **_: Any,
+) -> np.ndarray:
+    window_dims, inserted, _map, batching, _ = dimension_numbers
+    window = iter(updates.shape[d] for d in window_dims)
+    sizes = [1 if d in inserted or d in batching else next(window) for d in range(x.ndim)]
+    result = x.copy()
+    for place, index, inside in _addresses(x.shape, indices, sizes, dimension_numbers):
+        valid = inside | (mode.name == "CLIP")
+        _write(result, index, valid, lambda old: combine(old, updates[place]))  # noqa: B023
+    return result
+
+
+for _name, _combine in {
+    "scatter": lambda old, new: new,
+    "scatter-add": operator.add,
+    "scatter-sub": operator.sub,
+    "scatter-mul": operator.mul,
+    "scatter-min": minimum,
+    "scatter-max": maximum,
+}.items():
+    RULES[_name] = functools.partial(_scatter, _combine)
+
+
+@rule("sort")
+def _sort(graph: Graph, *arrays: np.ndarray, dimension: int, num_keys: int, **_: Any) -> Any:
+    """Insertion sort as a network of swaps, which is stable."""
+    moved = [np.moveaxis(array, dimension, 0).copy() for array in arrays]
+    for end in range(1, len(moved[0])):
+        for k in range(end, 0, -1):
+            swap: Any = graph.constant(False, BOOL)
+            for keys in moved[:num_keys][::-1]:
+                swap = each(_comes_first, keys[k], keys[k - 1], swap)
+            for array in moved:
+                pair = array[[k, k - 1]]
+                array[[k - 1, k]] = each(Node.select, swap, pair, pair[::-1])
+    return [np.moveaxis(array, 0, dimension) for array in moved]
+
+
+def _comes_first(a: Node, b: Node, on_a_tie: Node) -> Node:
+    return (a < b) | (b.is_nan() & ~a.is_nan()) | (a.eq(b) & on_a_tie)

@@ -1,0 +1,196 @@
+"""Compiles an iteration over independent rows, and runs it on as many threads as ask."""
+
+import ctypes
+from collections.abc import Iterable, Sequence
+from typing import Any, Protocol
+
+import equinox as eqx
+import jax
+import numpy as np
+from jaxtyping import Array, PyTree
+
+from . import _driver
+from ._emit import Function, Module
+from ._graph import U64, Level, Node, needed
+from ._lowering import Lowering
+from ._machine import Library, Target, host, object_code
+
+_CACHE_LINE_CELLS = 8
+
+
+class Iteration(Protocol):
+    """For each row: `start`, then `step` until `done`, then `result`. A pytree, whose arrays
+    are shared by all rows and can change without recompiling.
+    """
+
+    def start(self, row: Array) -> Any: ...
+    def step(self, row: Array, state: Any) -> Any: ...
+    def done(self, row: Array, state: Any) -> Array: ...
+    def result(self, row: Array, state: Any) -> Any: ...
+
+
+def _flat(arrays: Iterable[np.ndarray]) -> list[Node]:
+    return [node for array in arrays for node in array.flat]
+
+
+class Program:
+    """An iteration as LLVM IR."""
+
+    def __init__(self, iteration: Iteration, row: jax.ShapeDtypeStruct, target: Target) -> None:
+        arrays, rest = eqx.partition(iteration, eqx.is_array)
+        lowering = Lowering()
+        shared = [lowering.inputs(leaf, Level.SHARED) for leaf in jax.tree.leaves(arrays)]
+        columns = lowering.inputs(row, Level.ROW)
+
+        def trace(method: str, *state: Any) -> tuple[Any, Any]:
+            def function(arrays: PyTree, *args: Any) -> Any:
+                return getattr(eqx.combine(arrays, rest), method)(*args)
+
+            return jax.make_jaxpr(function, return_shape=True)(arrays, row, *state)
+
+        def lower(traced: Any, state: Sequence[np.ndarray] = ()) -> list[np.ndarray]:
+            return lowering.call(traced, [*shared, columns, *state])
+
+        start, shapes = trace("start")
+        step, done = trace("step", shapes)[0], trace("done", shapes)[0]
+        result, self.result_shapes = trace("result", shapes)
+        state = [lowering.inputs(leaf, Level.STEP) for leaf in jax.tree.leaves(shapes)]
+        first, following = lower(start), lower(step, state)
+        self._first = dict(zip(_flat(state), _flat(first), strict=True))
+        self._next = dict(zip(_flat(state), _flat(following), strict=True))
+        self._done_first, self._done_next = (lower(done, s)[0].item() for s in (first, following))
+        self._results = _flat(lower(result, state))
+        self._write(_flat(shared), _flat([columns]), target)
+
+    def _kept(self) -> list[Node]:
+        """What a lane must hold: the state that matters, and what is worked out once a row."""
+        kept: dict[Node, None] = {}
+        roots = [self._done_next, *self._results]
+        while roots:
+            computed, read = needed(roots, Level.STEP)
+            for routine in dict.fromkeys(node.data for node in computed if node.op == "call"):
+                read += [n for n in needed(routine.results, Level.STEP)[1] if n.level < Level.STEP]
+            found = [node for node in read if node.level >= Level.ROW and node not in kept]
+            kept |= dict.fromkeys(found)
+            roots = [self._next[node] for node in found if node in self._next]
+        return list(kept)
+
+    def _write(self, shared: list[Node], columns: list[Node], target: Target) -> None:
+        kept = self._kept()
+        changing = {node: self._next[node] for node in kept if node in self._next}
+        self.width = target.lanes * _registers_per_value(len(changing))
+        module = Module(self.width, shared)
+        graph = self._done_next.graph
+        number = graph.input(U64, Level.STEP)
+        held = dict.fromkeys([*columns, *kept])
+        module.cells = {node: cell for cell, node in enumerate(held, _driver.FIRST_FREE_CELL)}
+        module.cells[number] = _driver.ROW_CELL
+        results_at = _driver.FIRST_FREE_CELL + len(held)
+
+        def function(level: Level, stores: dict[int, Node]) -> Function:
+            body = Function(module, level)
+            body.compute(stores.values())
+            for node in stores.values():
+                body.typed(node)  # every load comes before the first store
+            for cell, node in stores.items():
+                body.store(node, "%block", cell)
+            return body
+
+        starts = {module.cells[node]: self._first.get(node, node) for node in kept}
+        function(Level.ROW, starts | {_driver.DONE_CELL: self._done_first}).define("start")
+        function(Level.STEP, dict(enumerate(self._results, results_at))).define("result")
+        steps = {module.cells[node]: new for node, new in changing.items() if new is not node}
+        ended = self._done_next & ~number.eq(0)
+        step = function(Level.STEP, steps | {_driver.DONE_CELL: ended})
+        step.define("step", f"i1 {step.any(step.value(ended))}")
+
+        prepare = Function(module, Level.SHARED)
+        for cell, node in enumerate(module.shared):  # grows as tables are met
+            if cell >= len(shared):
+                prepare.compute([node])
+                prepare.store(node, "%shared", cell)
+        prepare.define("prepare")
+
+        self.shared_cells, self.result_cells = len(module.shared), len(self._results)
+        self.work_cells = self.width * (3 * (results_at + self.result_cells) + module.scratch_cells)
+        self.ir = module.text() + _driver.driver(
+            width=self.width, columns=len(columns), results_at=results_at, results=self.result_cells
+        )
+
+
+def _registers_per_value(state_size: int) -> int:
+    """A small step waits on its own results, so more lanes fill the time. A large one would
+    only spill more.
+    """
+    import os
+    if "REGS" in os.environ: return int(os.environ["REGS"])
+    return 4 if state_size <= 48 else 2 if state_size <= 120 else 1
+
+
+def _to_cells(array: np.ndarray) -> np.ndarray:
+    array = np.ascontiguousarray(array)
+    return array.view(f"u{array.itemsize}").astype(np.uint64, copy=False)
+
+
+class Kernel:
+    """An iteration in native code. Raises `Unsupported` for what the compiler cannot take."""
+
+    def __init__(self, iteration: Iteration, row: jax.ShapeDtypeStruct, target: Target | None = None):
+        target = target or host()
+        program = Program(iteration, row, target)
+        self.width, self.row_type = program.width, row.dtype
+        self.shared_cells, self.work_cells = program.shared_cells, program.work_cells
+        self.result_cells, self.result_shapes = program.result_cells, program.result_shapes
+        self._library = Library(object_code(program.ir, target), target)
+        pointer = ctypes.c_void_p
+        self.prepare = self._library.function("prepare", pointer, pointer, pointer)
+        self.run = self._library.function("run", *[pointer] * 4, ctypes.c_int64, pointer)
+
+    def job(self, arrays: PyTree, rows: np.ndarray) -> "Job":
+        """The work of running `rows`, with the iteration's arrays as given."""
+        return Job(self, arrays, rows)
+
+
+class Job:
+    """Rows to run. Every thread that calls `work` helps until none are left."""
+
+    def __init__(self, kernel: Kernel, arrays: PyTree, rows: np.ndarray) -> None:
+        self._kernel = kernel
+        self._shared = np.zeros(kernel.shared_cells, np.uint64)
+        offset = 0
+        for leaf in jax.tree.leaves(arrays):
+            self._shared[offset : offset + leaf.size] = _to_cells(leaf).ravel()
+            offset += leaf.size
+        kernel.prepare(self._shared.ctypes.data, None, None)
+        self._rows = _to_cells(np.asarray(rows, kernel.row_type))
+        self._results = np.empty((len(rows), kernel.result_cells), np.uint64)
+        self._counters = np.zeros(_driver.COUNTERS, np.int64)
+
+    def work(self) -> None:
+        memory = np.zeros(self._kernel.work_cells + _CACHE_LINE_CELLS, np.uint64)
+        aligned = memory.ctypes.data + -memory.ctypes.data % (8 * _CACHE_LINE_CELLS)
+        self._kernel.run(
+            self._shared.ctypes.data,
+            aligned,
+            self._rows.ctypes.data,
+            self._results.ctypes.data,
+            len(self._rows),
+            self._counters.ctypes.data,
+        )
+
+    def rows_done(self) -> int:
+        return int(self._counters[_driver.FINISHED])
+
+    def stop(self) -> None:
+        self._counters[_driver.STOP] = 1
+
+    def results(self) -> PyTree:
+        """The iteration's results, each with the row axis first."""
+        shapes, tree = jax.tree.flatten(self._kernel.result_shapes)
+        leaves, offset = [], 0
+        for shape in shapes:
+            cells = self._results[:, offset : offset + shape.size]
+            values = cells.astype(f"u{shape.dtype.itemsize}").view(shape.dtype)
+            leaves.append(values.reshape(len(cells), *shape.shape))
+            offset += shape.size
+        return tree.unflatten(leaves)

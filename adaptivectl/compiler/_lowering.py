@@ -1,0 +1,182 @@
+"""Unrolls a JAX function into a graph of scalar operations."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+from jax.interpreters.partial_eval import dce_jaxpr
+
+from . import _indexing, _linear_algebra  # noqa: F401  (they register their rules)
+from ._graph import F64, MOST_NODES, Graph, Level, Node, Routine, Unsupported, needed
+from ._rules import RULES, constants, each
+
+_SUBROUTINE = "adaptivectl_subroutine"
+# A shorter subroutine is inlined: it runs faster, and costs little to compile.
+_SHORTEST_ROUTINE = 250
+_LONGEST_SCAN = 1000
+
+# Primitives that only wrap a jaxpr, and the parameter that holds it.
+_WRAPPERS = {
+    "jit": "jaxpr",
+    "closed_call": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+    "remat2": "jaxpr",
+    "checkpoint": "jaxpr",
+}
+
+
+def subroutine(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Mark a function that is called many times, to be traced once and, if long, emitted once."""
+
+    def named(*args: Any) -> Any:
+        return function(*args)
+
+    named.__name__ = _SUBROUTINE
+    return jax.jit(named)
+
+
+class Lowering:
+    """Evaluates jaxprs on arrays of nodes, all in one graph."""
+
+    def __init__(self) -> None:
+        self.graph = Graph()
+        self._routines: dict[Any, tuple[Any, list[Node], list[np.ndarray], Routine | None]] = {}
+
+    def inputs(self, like: Any, level: Level) -> np.ndarray:
+        """An array of new inputs with the shape and type of `like`."""
+        return each(lambda _: self.graph.input(like.dtype, level), np.zeros(like.shape))
+
+    def call(self, closed: Any, args: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """The results of a traced function. What they do not depend on is never looked at."""
+        jaxpr, used = dce_jaxpr(closed.jaxpr, [True] * len(closed.jaxpr.outvars))
+        return self._run(jaxpr, list(itertools.compress(args, used)), closed.consts)
+
+    def _run(self, jaxpr: Any, args: Sequence[np.ndarray], consts: Any = None) -> list[np.ndarray]:
+        consts = getattr(jaxpr, "consts", ()) if consts is None else consts
+        jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
+        values = dict(zip(jaxpr.invars, args, strict=True))
+        for variable, value in zip(jaxpr.constvars, consts, strict=True):
+            values[variable] = constants(self.graph, value, variable.aval.dtype)
+
+        def read(atom: Any) -> np.ndarray:
+            if isinstance(atom, core.Literal):
+                return constants(self.graph, atom.val, atom.aval.dtype)  # type: ignore[attr-defined]
+            return values[atom]
+
+        for equation in jaxpr.eqns:
+            results = self._apply(equation, [read(atom) for atom in equation.invars])
+            results = results if isinstance(results, list) else [results]
+            for variable, result in zip(equation.outvars, results, strict=True):
+                values[variable] = self._shaped(result, variable.aval)
+        return [read(atom) for atom in jaxpr.outvars]
+
+    def _shaped(self, result: Any, aval: Any) -> np.ndarray:
+        array = np.asarray(result, object).reshape(aval.shape)
+        if array.size and not isinstance(array.flat[0], Node):
+            return constants(self.graph, array, aval.dtype)
+        if array.size and array.flat[0].dtype != aval.dtype:
+            return each(lambda node: node.to(aval.dtype), array)
+        return array
+
+    def _apply(self, equation: Any, args: list[np.ndarray]) -> Any:
+        name, params = equation.primitive.name, equation.params
+        for variable in equation.outvars:
+            aval = variable.aval
+            if str(getattr(aval, "dtype", aval)) not in _TYPES:
+                raise Unsupported(f"values of type {getattr(aval, 'dtype', aval)} (from {name!r})")
+            if aval.size > MOST_NODES:
+                raise Unsupported(f"an array of {aval.size:,} elements")
+        if name in RULES:
+            return RULES[name](self.graph, *args, **params)
+        if name == "jit" and params["name"] == _SUBROUTINE:
+            return self._subroutine(params["jaxpr"], args)
+        if name in _WRAPPERS:
+            return self._run(params[_WRAPPERS[name]], args)
+        special = getattr(self, f"_on_{name}", None)
+        if special is None:
+            raise Unsupported(f"the JAX primitive {name!r}")
+        return special(equation, args)
+
+    def _on_cond(self, equation: Any, args: list[np.ndarray]) -> list[np.ndarray]:
+        branches, which = equation.params["branches"], args[0].item()
+        if which.is_constant:
+            return self._run(branches[int(which.data)], args[1:])
+        cases = zip(*(self._run(branch, args[1:]) for branch in branches), strict=True)
+        return [RULES["select_n"](self.graph, args[0], *case) for case in cases]
+
+    def _on_platform_index(self, equation: Any, args: list[np.ndarray]) -> int:
+        platforms = equation.params["platforms"]
+        return next(i for i, names in enumerate(platforms) if names is None or "cpu" in names)
+
+    def _on_custom_linear_solve(self, equation: Any, args: list[np.ndarray]) -> list[np.ndarray]:
+        lengths = equation.params["const_lengths"]
+        first = lengths.matvec + lengths.vecmat
+        own = args[first : first + lengths.solve]
+        return self._run(equation.params["jaxprs"].solve, own + args[sum(lengths) :])
+
+    def _on_call_hi_primitive(self, equation: Any, args: list[np.ndarray]) -> list[np.ndarray]:
+        shapes = [jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in equation.invars]
+        primitive = equation.params["_prim"]
+        expanded = jax.make_jaxpr(lambda *xs: primitive.expand(*primitive.in_tree.unflatten(xs)))
+        return self.call(expanded(*shapes), args)
+
+    def _on_scan(self, equation: Any, args: list[np.ndarray]) -> list[np.ndarray]:
+        body, length = equation.params["jaxpr"], equation.params["length"]
+        if not 0 < length <= _LONGEST_SCAN:
+            raise Unsupported(f"a scan of {length:,} steps")
+        # Scanned values are those with one more axis than the body's; the carry comes before.
+        inner = body.jaxpr
+        scanned = sum(x.ndim > v.aval.ndim for x, v in zip(args, inner.invars, strict=True))
+        carried = sum(
+            a.aval.ndim == b.aval.ndim for a, b in zip(equation.outvars, inner.outvars, strict=True)
+        )
+        fixed = len(args) - scanned - carried
+        carry, outputs = args[fixed : fixed + carried], {}
+        for index in range(length)[:: -1 if equation.params["reverse"] else 1]:
+            slices = [x[index, ...] for x in args[fixed + carried :]]
+            results = self._run(body, [*args[:fixed], *carry, *slices])
+            carry, outputs[index] = results[:carried], results[carried:]
+        return [*carry, *map(np.stack, zip(*(outputs[i] for i in range(length)), strict=True))]
+
+    def _subroutine(self, jaxpr: Any, args: list[np.ndarray]) -> list[np.ndarray]:
+        """Values that hold still during a row are built in; only the others are passed."""
+        actual = [node for array in args for node in array.flat if node.level == Level.STEP]
+        built_in = (None if n.level == Level.STEP else n for array in args for n in array.flat)
+        key = (id(jaxpr), *built_in)
+        if key not in self._routines:
+            self._routines[key] = self._define(jaxpr, args)
+        _, formal, results, routine = self._routines[key]
+        if routine is None:
+            return self._run(jaxpr, args)
+        passed = dict(zip(formal, actual, strict=True))
+        call = self.graph.apply("call", tuple(passed[p] for p in routine.parameters), F64, routine)
+        received = {
+            node: self.graph.apply("result", (call,), node.dtype, position)
+            for position, node in enumerate(routine.results)
+        }
+        return [each(lambda node: received.get(node, node), array) for array in results]
+
+    def _define(self, jaxpr: Any, args: list[np.ndarray]) -> Any:
+        formal: list[Node] = []
+
+        def parameter(node: Node) -> Node:
+            if node.level < Level.STEP:
+                return node
+            formal.append(self.graph.input(node.dtype, Level.STEP))
+            return formal[-1]
+
+        results = self._run(jaxpr, [each(parameter, array) for array in args])
+        varying = dict.fromkeys(n for array in results for n in array.flat if n.level == Level.STEP)
+        computed, read = needed(varying, Level.STEP)
+        routine = Routine(tuple(n for n in read if n.level == Level.STEP), tuple(varying))
+        # The jaxpr is kept so that its id stays its own.
+        return jaxpr, formal, results, routine if len(computed) >= _SHORTEST_ROUTINE else None
+
+
+_TYPES = {"bool", "float32", "float64"} | {
+    f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
+}

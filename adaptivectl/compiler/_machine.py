@@ -1,0 +1,57 @@
+"""Turns LLVM IR into code for a processor, and loads it."""
+
+import ctypes
+import functools
+from typing import Any, NamedTuple
+
+import llvmlite.binding as llvm
+
+
+class Target(NamedTuple):
+    """A processor, in LLVM's terms."""
+
+    triple: str
+    cpu: str
+    features: str
+
+    @property
+    def lanes(self) -> int:
+        """How many float64 values one register holds."""
+        features = self.features.split(",")
+        return 8 if "+avx512f" in features else 4 if "+avx" in features else 2
+
+    def machine(self) -> Any:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
+        return llvm.Target.from_triple(self.triple).create_target_machine(
+            cpu=self.cpu, features=self.features, opt=2, reloc="pic", codemodel="small"
+        )
+
+
+@functools.cache
+def host() -> Target:
+    features = llvm.get_host_cpu_features().flatten()
+    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+
+
+def object_code(ir: str, target: Target) -> bytes:
+    # The graph has shared and folded what there is, so LLVM's IR passes would only cost time.
+    module = llvm.parse_assembly(ir, llvm.create_context())
+    module.triple = target.triple
+    module.verify()
+    return bytes(target.machine().emit_object(module))
+
+
+class Library:
+    """Object code, loaded into this process for as long as this object lives."""
+
+    def __init__(self, code: bytes, target: Target) -> None:
+        machine = target.machine()
+        # llvmlite's memory manager keeps code beside its constants, as the small model needs.
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine, use_lmm=True)
+        self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        self._engine.finalize_object()
+
+    def function(self, name: str, *argument_types: Any) -> Any:
+        """A callable that releases the GIL while it runs."""
+        return ctypes.CFUNCTYPE(None, *argument_types)(self._engine.get_function_address(name))

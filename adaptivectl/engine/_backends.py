@@ -1,0 +1,150 @@
+"""The three ways to run a block of rows: native code, lanes in XLA, and diffrax."""
+
+import functools
+import math
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor, Future
+from typing import Any, NamedTuple, Protocol
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PyTree
+
+from ..compiler import Kernel
+from ._diffrax import solve
+from ._lanes import LaneResult, Lanes
+from ._system import choose
+
+_STEPS_BETWEEN_REFILLS = 8
+
+
+class Work(NamedTuple):
+    """A block of rows under way."""
+
+    futures: list[Future[Any]]
+    rows_done: Callable[[], int]
+    collect: Callable[[], LaneResult]
+    cancel: Callable[[], None]
+
+
+class Backend(Protocol):
+    def launch(self, arrays: PyTree, rows: np.ndarray, pool: Executor, threads: int) -> Work: ...
+
+
+class Native:
+    """Threads that share one compiled kernel, and take rows from it as their lanes free up."""
+
+    def __init__(self, lanes: Lanes, row: jax.ShapeDtypeStruct) -> None:
+        self._kernel = Kernel(lanes, row)
+
+    def launch(self, arrays: PyTree, rows: np.ndarray, pool: Executor, threads: int) -> Work:
+        job = self._kernel.job(arrays, rows)
+        useful = min(threads, math.ceil(len(rows) / self._kernel.width))
+        futures = [pool.submit(job.work) for _ in range(useful)]
+        return Work(futures, job.rows_done, job.results, job.stop)
+
+
+class Xla:
+    """A program for a fixed number of rows, of which a call uses as many as it has.
+
+    The fixed size is why a new grid compiles nothing. Pieces go to the devices in turn.
+    """
+
+    def __init__(
+        self,
+        program: Callable[[Lanes, Array, Array], LaneResult],
+        lanes: Lanes,
+        row: jax.ShapeDtypeStruct,
+        capacity: int,
+        devices: Sequence[Any],
+    ) -> None:
+        arrays, rest = eqx.partition(lanes, eqx.is_array)
+        self._empty = np.zeros((capacity, *row.shape), row.dtype)
+        # Some GPUs round the factors of a float32 product to 10 bits unless told otherwise.
+        with jax.default_matmul_precision("highest"):
+            self.traced = jax.jit(lambda a, *rows: program(eqx.combine(a, rest), *rows))
+            self._compiled = [
+                self.traced.lower(*jax.device_put((arrays, self._empty, np.int32(0)), device)).compile(
+                    {"xla_cpu_prefer_vector_width": 512} if device.platform == "cpu" else {}
+                )
+                for device in devices
+            ]
+        self._devices = devices
+
+    def launch(self, arrays: PyTree, rows: np.ndarray, pool: Executor, threads: int) -> Work:
+        workers = max(threads if self._devices[0].platform == "cpu" else 1, len(self._devices))
+        size = min(len(self._empty), math.ceil(len(rows) / workers))
+        pieces = [rows[first : first + size] for first in range(0, len(rows), size)]
+        cancelled = threading.Event()
+
+        def run(index: int) -> Any:
+            if cancelled.is_set():
+                return None
+            piece, turn = pieces[index], index % len(self._devices)
+            padded = self._empty.copy()
+            padded[: len(piece)], padded[len(piece) :] = piece, piece[0]
+            inputs = jax.device_put((arrays, padded, np.int32(len(piece))), self._devices[turn])
+            results = self._compiled[turn](*inputs)
+            return jax.tree.map(lambda values: np.asarray(values)[: len(piece)], results)
+
+        futures = [pool.submit(run, index) for index in range(len(pieces))]
+        return Work(
+            futures,
+            lambda: sum(len(p) for p, f in zip(pieces, futures, strict=True) if f.done()),
+            lambda: jax.tree.map(lambda *p: np.concatenate(p), *(f.result() for f in futures)),
+            cancelled.set,
+        )
+
+
+def refilled_lanes(width: int, lanes: Lanes, rows: Array, count: Array) -> LaneResult:
+    """Step `width` rows side by side, and give a lane the next row when its own is done."""
+    capacity = len(rows)
+    # With the lane axis last, each state's lanes are contiguous and XLA vectorises them.
+    across = functools.partial(jax.vmap, in_axes=-1, out_axes=-1)
+
+    def step(row: Array, lane: Any) -> Any:
+        return choose(lanes.done(row, lane), lane, lanes.step(row, lane))
+
+    def take(table: Any, index: Array) -> Any:
+        return jax.tree.map(lambda column: column.at[..., index].get(mode="clip"), table)
+
+    def rounds(carry: Any) -> Any:
+        table, live, index, next_index = carry
+        own_rows = take(rows.T, index)
+        live = jax.lax.fori_loop(
+            0, _STEPS_BETWEEN_REFILLS, lambda _, live: across(step)(own_rows, live), live
+        )
+        done = across(lanes.done)(own_rows, live) & (index < count)
+        slots = jnp.where(done, index, capacity)
+        table = jax.tree.map(lambda t, v: t.at[..., slots].set(v, mode="drop"), table, live)
+        index = jnp.where(done, next_index + jnp.cumsum(done, dtype=jnp.int32) - 1, index)
+        live = choose(done, take(table, index), live)
+        return table, live, index, next_index + done.sum(dtype=jnp.int32)
+
+    table = across(lanes.start)(rows.T)
+    index = jnp.arange(width, dtype=jnp.int32)
+    carry = (table, take(table, index), index, jnp.int32(width))
+    table, *_ = jax.lax.while_loop(lambda carry: (carry[2] < count).any(), rounds, carry)
+    return jax.vmap(lanes.result, in_axes=-1)(rows.T, table)
+
+
+def mapped_diffrax(side_by_side: bool, lanes: Lanes, rows: Array, count: Array) -> LaneResult:
+    """`diffeqsolve` for each row. On a CPU one at a time is several times faster than `vmap`."""
+
+    def one(row: Array) -> LaneResult:
+        report = solve(lanes.system.bind(row), lanes.accuracy, None).report
+        return LaneResult(report, None, jnp.bool_(False))
+
+    if side_by_side:
+        return jax.vmap(one)(rows)
+
+    def record(index: Array, results: LaneResult) -> LaneResult:
+        return jax.tree.map(lambda r, v: r.at[index].set(v), results, one(rows[index]))
+
+    empty = jax.tree.map(
+        lambda v: jnp.zeros((len(rows), *v.shape), v.dtype), jax.eval_shape(one, rows[0])
+    )
+    return jax.lax.fori_loop(jnp.int32(0), count, record, empty)

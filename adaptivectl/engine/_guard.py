@@ -1,0 +1,111 @@
+"""Keeps derivatives through an adaptive solver right.
+
+Once a state has settled, the solver's step grows to its stability limit and beyond, where a
+derivative that nothing monitors grows without bound. So one tangent, in a fixed random
+direction, is integrated beside the state and held to the same tolerances.
+"""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PyTree
+
+from ._system import Ending, Span, System
+
+
+class Guarded(System):
+    """`system`, with `y` and `memory` each paired with a tangent."""
+
+    system: System
+    direction: PyTree
+
+    @classmethod
+    def along(cls, system: System, tangents: PyTree) -> "Guarded":
+        """Guard the leaves of `system` whose entry in `tangents` is not None."""
+        random = np.random.default_rng(0)
+
+        def direction(tangent: Any, leaf: Any) -> Any:
+            if tangent is None:
+                return None
+            size = jnp.maximum(jnp.abs(jax.lax.stop_gradient(leaf)), 1e-2)
+            return size * _signed_noise(random, leaf)
+
+        return cls(system, jax.tree.map(direction, tangents, system, is_leaf=lambda v: v is None))
+
+    @property
+    def t1(self) -> Array:  # type: ignore[override]
+        return self.system.t1
+
+    @property
+    def has_breaks(self) -> bool:
+        return self.system.has_breaks
+
+    def bind(self, row: Array) -> Self:
+        return type(self)(self.system.bind(row), self.direction)
+
+    def _push(self, function: Callable[..., Any], *pairs: tuple[PyTree, PyTree]) -> PyTree:
+        """The tangent of `function(system, *primals)`. It is never itself differentiated."""
+        arrays, rest = eqx.partition(self.system, eqx.is_inexact_array)
+        system = eqx.combine(jax.lax.stop_gradient(arrays), rest)
+        primals, tangents = zip((system, self.direction), *jax.lax.stop_gradient(pairs), strict=True)
+        values, pushed = eqx.filter_jvp(function, primals, tangents)
+        return jax.tree.map(
+            _finite_or_zero,
+            pushed,
+            values,
+            is_leaf=lambda v: v is None,
+        )
+
+    def initial(self) -> tuple[PyTree, PyTree]:
+        y, memory = self.system.initial()
+        dy, dmemory = self._push(lambda system: system.initial())
+        return (y, dy), (memory, dmemory)
+
+    def field(self, t: Array, y: PyTree, memory: PyTree) -> PyTree:
+        at = jax.lax.stop_gradient(t)
+        tangent = self._push(lambda system, y, memory: system.field(at, y, memory), y, memory)
+        return self.system.field(t, y[0], memory[0]), tangent
+
+    def next_break(self, t: Array, memory: PyTree) -> Array:
+        return self.system.next_break(t, memory[0])
+
+    def cross_break(self, t: Array, y: PyTree, memory: PyTree) -> tuple[PyTree, PyTree]:
+        at = jax.lax.stop_gradient(t)
+        dy, dmemory = self._push(lambda system, y, m: system.cross_break(at, y, m), y, memory)
+        y, memory = self.system.cross_break(t, y[0], memory[0])
+        return (y, dy), (memory, dmemory)
+
+    def start_tally(self, y: PyTree, memory: PyTree) -> PyTree:
+        return self.system.start_tally(y[0], memory[0])
+
+    def observe(self, tally: PyTree, span: Span) -> PyTree:
+        def at(fraction: Array | float) -> tuple[Array, PyTree]:
+            t, y = span.at(fraction)
+            return t, y[0]
+
+        return self.system.observe(tally, span._replace(at=at, memory=span.memory[0]))
+
+    def check(self, y: PyTree, tally: PyTree) -> Array:
+        return self.system.check(y[0], tally)
+
+    def report(self, ending: Ending) -> PyTree:
+        return self.system.report(ending._replace(y=ending.y[0], memory=ending.memory[0]))
+
+    def sample(self, t: Array, y: PyTree, memory: PyTree) -> PyTree:
+        return self.system.sample(t, y[0], memory[0])
+
+
+def _signed_noise(random: np.random.Generator, like: Array) -> Array:
+    """Random entries that keep away from zero, so that no direction goes unguarded."""
+    shape = jnp.shape(like)
+    return jnp.asarray(random.uniform(0.5, 1, shape) * random.choice([-1, 1], shape), like.dtype)
+
+
+def _finite_or_zero(tangent: Array | None, value: Array | None) -> Array | None:
+    if tangent is None:
+        return None if value is None else jnp.zeros_like(value)
+    return jnp.where(jnp.isfinite(tangent), tangent, 0)

@@ -1,0 +1,211 @@
+"""One trajectory's adaptive integration, as the start, step and result that a lane runs."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, PyTree
+
+from ..compiler import subroutine
+from ._methods import Method
+from ._supervision import LONGEST_STEP, Accuracy, Watch
+from ._system import Ending, Leg, Point, Reason, System, choose, first_point, greater, lesser
+
+# A PI controller: unlike a plain I controller it does not keep overshooting the stability
+# limit, where a settled loop spends most of its run. Gains are divided by the error order.
+_SAFETY = 0.93
+_GAIN_ON_ERROR = 0.9
+_GAIN_ON_LAST_ERROR = 0.25
+_LOG2_SHRINK, _LOG2_GROW = -2.5, 3.0
+
+# Steps held back by stability, in excess of what the elapsed share of the run allows, after
+# which the implicit method is cheaper. Its cost grows faster with the number of states, so
+# beyond the third figure each step counts for less.
+_STIFF_STEPS_FREE = 1000
+_STIFF_STEPS_FOR_WHOLE_RUN = 2000
+_STIFF_STATES = 8
+
+
+class _Position(NamedTuple):
+    """The part of a lane that has derivatives."""
+
+    t: Array
+    point: Point
+    rate: Array
+
+
+class _Lane(NamedTuple):
+    position: _Position
+    tangents: _Position | None
+    step: Array
+    log_error: Array
+    stiff_steps: Array
+    watch: Watch
+
+
+class LaneResult(NamedTuple):
+    report: PyTree
+    derivatives: PyTree
+    too_stiff: Array
+
+
+class Lanes(eqx.Module):
+    """The iteration that integrates each row's system.
+
+    With `wrt`, the derivatives of every step with respect to those columns of the row are
+    carried along and held to the same tolerances as the state.
+    """
+
+    system: System
+    accuracy: Accuracy
+    method: Method
+    wrt: tuple[int, ...] = eqx.field(static=True)
+    hands_over_stiff: bool = eqx.field(static=True)
+
+    def start(self, row: Array) -> _Lane:
+        def begin(row: Array, _: None) -> _Position:
+            system = self.system.bind(row)
+            point, unravel = first_point(system)
+            t = jnp.zeros_like(system.t1)
+            rate = Leg.starting_at(system, unravel, t, point.memory).field(t, point.y)
+            return _Position(t, point, rate)
+
+        position, tangents = self._differentiate(begin, row, None, None)
+        t, point, rate = position
+        system = self.system.bind(row)
+        reason = system.check(self._unravel(point.y), point.tally)
+        finite = jnp.isfinite(point.y).all() & jnp.isfinite(rate).all()
+        reason = jnp.where((reason == 0) & ~finite, jnp.int32(Reason.NAN), reason)
+
+        size, speed = (self._mean_square(v, point.y, point.y) for v in (point.y, rate))
+        step = 0.01 * jnp.sqrt(greater(size, 1e4) / speed)
+        step = jnp.clip(step, 1e-12 * system.t1, 1e-3 * system.t1)
+        return _Lane(position, tangents, step, jnp.float32(0), t, Watch.start(reason, t.dtype))
+
+    def step(self, row: Array, lane: _Lane) -> _Lane:
+        def advance(row: Array, position: _Position) -> tuple[_Position, Array, Array]:
+            t, point, rate = position
+            leg = Leg.starting_at(self.system.bind(row), self._unravel, t, point.memory)
+            field = subroutine(leg.field)
+            if self.system.has_breaks:
+                rate = field(t, point.y)
+            t_next = lesser(t + lane.step, leg.end)
+            attempt = self.method.attempt(field, t, t_next - t, point.y, rate)
+            point = leg.conclude(point, t, t_next, attempt.y, attempt.dense)
+            rate = rate if self.system.has_breaks else attempt.rate
+            return _Position(t_next, point, rate), attempt.error, attempt.stiff
+
+        old = lane.position
+        (new, error, stiff), tangents = self._differentiate(advance, row, old, lane.tangents)
+        error = self._mean_square(error, old.point.y, new.point.y)
+        if lane.tangents is not None:
+            tangents, drift, _ = tangents
+            drift = jax.vmap(self._mean_square)(drift, lane.tangents.point.y, tangents.point.y)
+            error = jnp.maximum(error, drift.max())
+
+        system = self.system.bind(row)
+        accepted = error <= 1
+        tried = new.t - old.t
+        position, tangents = choose(accepted, (new, tangents), (old, lane.tangents))
+        step, log_error = self._next_step(lane, tried, error)
+        step = lesser(step, LONGEST_STEP * system.t1)
+        advanced = jnp.where(accepted, tried, 0)
+        watch = lane.watch.after_step(
+            self.accuracy,
+            t=position.t,
+            t1=system.t1,
+            advance=advanced,
+            next_step=step,
+            finite=error < jnp.inf,
+            verdict=system.check(self._unravel(new.point.y), new.point.tally),
+        )
+        stiff = jnp.where(stiff, min(1.0, _STIFF_STATES / old.rate.size) ** 2, 0.0)
+        excess = lane.stiff_steps + stiff - advanced * (_STIFF_STEPS_FOR_WHOLE_RUN / system.t1)
+        return _Lane(position, tangents, step, log_error, greater(excess, 0.0), watch)
+
+    def done(self, row: Array, lane: _Lane) -> Array:
+        arrived = lane.position.t >= self.system.bind(row).t1
+        return arrived | (lane.watch.reason != 0) | self._too_stiff(lane)
+
+    def result(self, row: Array, lane: _Lane) -> LaneResult:
+        def report(row: Array, position: _Position) -> PyTree:
+            t, (y, memory, tally), _ = position
+            ending = Ending(t, self._unravel(y), memory, tally, lane.watch.reason, lane.watch.steps)
+            return self.system.bind(row).report(ending)
+
+        values, derivatives = self._differentiate(report, row, lane.position, lane.tangents)
+        if self.wrt:
+            scale = self._scale(row)
+            derivatives = jax.tree.map(
+                lambda d: jnp.moveaxis(d, 0, -1) / scale if d.dtype == scale.dtype else None,
+                derivatives,
+            )
+        return LaneResult(values, derivatives, self._too_stiff(lane))
+
+    def _too_stiff(self, lane: _Lane) -> Array:
+        if not self.hands_over_stiff:
+            return jnp.bool_(False)
+        return lane.stiff_steps > _STIFF_STEPS_FREE
+
+    def _unravel(self, y: Array) -> PyTree:
+        shapes, _ = eqx.filter_eval_shape(_initial, self.system)
+        return ravel_pytree(jax.tree.map(jnp.zeros_like, shapes))[1](y)
+
+    def _mean_square(self, error: Array, y0: Array, y1: Array) -> Array:
+        scale = self.accuracy.atol + self.accuracy.rtol * greater(jnp.abs(y0), jnp.abs(y1))
+        return jnp.sum((error / scale) ** 2) * (1 / error.size)
+
+    def _next_step(self, lane: _Lane, tried: Array, error: Array) -> tuple[Array, Array]:
+        accepted = error <= 1
+        log_error = _rough_log2(greater(lesser(error, 1e30), 1e-12))
+        per_order = 0.5 / self.method.error_order  # a half, because the error is squared
+        exponent = jnp.where(
+            accepted,
+            (_GAIN_ON_LAST_ERROR * lane.log_error - _GAIN_ON_ERROR * log_error) * per_order,
+            -log_error * per_order,
+        )
+        exponent = lesser(greater(exponent, _LOG2_SHRINK), _LOG2_GROW)
+        step = tried * (_SAFETY * _rough_exp2(exponent)).astype(tried.dtype)
+        if self.system.has_breaks:
+            # A step cut short by a break says little about the next one.
+            cut_short = accepted & (tried < 0.99 * lane.step)
+            step = jnp.where(cut_short, greater(step, lane.step), step)
+        return step, jnp.where(accepted, log_error, lane.log_error)
+
+    def _scale(self, row: Array) -> Array:
+        """Derivatives are taken per relative change, so that their tolerance has no units."""
+        values = jnp.stack([row[column] for column in self.wrt])
+        return jnp.where(values == 0, 1, greater(jnp.abs(values), 1e-2))
+
+    def _differentiate(
+        self, function: Callable[[Array, Any], Any], row: Array, position: Any, tangents: Any
+    ) -> tuple[Any, Any]:
+        if not self.wrt:
+            return function(row, position), None
+        columns = jnp.arange(row.size) == jnp.array(self.wrt)[:, None]
+        seeds = jnp.where(columns, self._scale(row)[:, None], 0)
+        push = functools.partial(jax.jvp, function, (row, position))
+        return jax.vmap(push, out_axes=(None, 0))((seeds, tangents))
+
+
+@eqx.filter_jit  # so that the many calls for its shapes trace it once
+def _initial(system: System) -> tuple[PyTree, PyTree]:
+    return system.initial()
+
+
+# Read as an integer, a float32 is a piecewise linear logarithm. That is enough for a step size.
+_MANTISSA, _BIAS = 2.0**23, 127.0
+
+
+def _rough_log2(x: Array) -> Array:
+    bits = jax.lax.bitcast_convert_type(x.astype(jnp.float32), jnp.int32)
+    return bits.astype(jnp.float32) * (1 / _MANTISSA) - _BIAS
+
+
+def _rough_exp2(x: Array) -> Array:
+    bits = (x * _MANTISSA + _BIAS * _MANTISSA).astype(jnp.int32)
+    return jax.lax.bitcast_convert_type(bits, jnp.float32)

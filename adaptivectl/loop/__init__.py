@@ -1,0 +1,38 @@
+"""What a loop is: its parts, its hardware, its signals and what is measured of them."""
+
+from ._closed_loop import ClosedLoop
+from ._controller import Action, Controller
+from ._dynamics import Dynamics, State
+from ._hardware import Hardware
+from ._parameters import parameter, parameter_paths, parameter_sign
+from ._part import NonNegative, Part, Positive, Real, check_shape, describe
+from ._plant import Plant
+from ._snapshot import Snapshot
+from ._trial import Column, Outcome, Trial
+from .metrics import Metric
+from .waveforms import Waveform
+
+__all__ = [
+    "Action",
+    "ClosedLoop",
+    "Column",
+    "Controller",
+    "Dynamics",
+    "Hardware",
+    "Metric",
+    "NonNegative",
+    "Outcome",
+    "Part",
+    "Plant",
+    "Positive",
+    "Real",
+    "Snapshot",
+    "State",
+    "Trial",
+    "Waveform",
+    "check_shape",
+    "describe",
+    "parameter",
+    "parameter_paths",
+    "parameter_sign",
+]

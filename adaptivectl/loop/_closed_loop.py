@@ -1,0 +1,95 @@
+"""A plant and a controller, joined."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from .._errors import InputError
+from ._controller import Controller
+from ._dynamics import Dynamics
+from ._hardware import Hardware
+from ._parameters import parameter, parameter_paths, replaced, with_field
+from ._part import Part, Real, check_shape
+from ._plant import Plant
+from ._snapshot import Snapshot, named_parts
+from .waveforms import Waveform, as_waveform
+
+
+class ClosedLoop(Part):
+    """A plant under a controller: one ODE, whose state holds the plant's and the controller's.
+
+    **Arguments:**
+
+    - `plant`, `controller`: with no controller, the command is zero.
+    - `reference`: what the controller is asked to follow, as a waveform, a function of time or a
+      constant. The error is then the leading outputs minus it, one for each of its entries.
+    - `target`: with no reference, the state that counts as converged. It defaults to the origin,
+      and the controller is not told of it.
+    - `disturbance`: added to the plant's input, after the actuator.
+    - `hardware`: sampling, delay, sensors and actuators.
+    """
+
+    plant: Plant
+    controller: Controller | None = None
+    reference: Waveform | None = eqx.field(default=None, converter=as_waveform)
+    target: Real | None = None
+    disturbance: Waveform | None = eqx.field(default=None, converter=as_waveform)
+    hardware: Hardware = eqx.field(default=None, converter=lambda given: given or Hardware())
+
+    def __check_init__(self) -> None:
+        for name, kind in (("plant", Plant), ("controller", Controller), ("hardware", Hardware)):
+            part = getattr(self, name)
+            if not isinstance(part, kind) and not (part is None and kind is Controller):
+                hint = "Add () to make one." if isinstance(part, type) else "Subclass it."
+                raise InputError(f"{name} is {part!r}, not an instance of {kind.__name__}. {hint}")
+        self.shapes()
+
+    def shapes(self) -> Snapshot:
+        """The shape of everything in a snapshot. Tracing the loop for them also checks it."""
+        if self.target is not None:
+            if self.reference is not None:
+                raise InputError("target and reference are both set. Give only one of them.")
+            states = (len(self.plant.state_names),)
+            check_shape("target", self.target, states, why="one number for each state")
+        self.hardware.check_usable(len(self.plant.output_names), len(self.plant.input_names))
+        return eqx.filter_eval_shape(_first_snapshot, self)  # type: ignore[no-any-return]
+
+    @property
+    def controller_state_names(self) -> tuple[str, ...]:
+        """A name for each number in the controller's state, such as w1, w2, ... for an array."""
+        return tuple(
+            f"{name}{position + 1}" if part.ndim else name
+            for name, part in named_parts(self.shapes().controller_state).items()
+            for position in range(part.size)
+        )
+
+    @property
+    def parameters(self) -> dict[str, Array]:
+        """Every number in the loop, by its dotted path."""
+        return {path: parameter(self, path) for path in parameter_paths(self)}
+
+    def with_parameters(self, values: Mapping[str, Any]) -> Self:
+        """A copy with new values at these paths, as in {"controller.c[0]": 2}."""
+        loop = self
+        for path, value in values.items():
+            loop = replaced(loop, path, value)
+        if jax.tree.structure(loop) != jax.tree.structure(self):
+            loop.shapes()
+        return loop
+
+    def reserving(self, delay: Any, sample_time: Any) -> Self:
+        """A copy whose hardware can hold the commands in transit for these two numbers."""
+        return with_field(self, "hardware", self.hardware.reserving(delay, sample_time))  # type: ignore[no-any-return]
+
+
+@eqx.filter_jit  # so that a loop's structure is traced once
+def _first_snapshot(loop: ClosedLoop) -> Snapshot:
+    dynamics = Dynamics(loop, Dynamics.default_start(loop))
+    t = jnp.zeros(())
+    state, held = dynamics.initial()
+    dynamics.field(t, state, held)
+    return dynamics.snapshot(t, state, held)

@@ -1,0 +1,237 @@
+"""The equations of a closed loop, continuous or sampled."""
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PyTree
+
+from .._errors import InputError
+from ..engine import choose
+from ._controller import Action, as_state, shaped_like
+from ._part import check_shape
+from ._snapshot import Names, Snapshot
+from .waveforms import Constant, Waveform, earliest, first_after
+
+if TYPE_CHECKING:
+    from ._closed_loop import ClosedLoop
+
+
+class State(NamedTuple):
+    """What changes continuously. A sampled controller's state is in `Held` instead."""
+
+    x: Array
+    controller: PyTree
+    actuator: Array | None
+
+
+class _Sampled(NamedTuple):
+    """What the processor holds after a sample. `queue` has its commands, newest first."""
+
+    count: Array
+    state: PyTree
+    next_state: PyTree
+    signals: dict[str, Array]
+    queue: Array
+
+
+class _Arrived(NamedTuple):
+    """The last command to reach the actuator, when it did, and where the actuator then stood."""
+
+    count: Array
+    command: Array
+    time: Array
+    origin: Array
+
+
+class Held(NamedTuple):
+    """What a sampled loop holds between samples."""
+
+    sampled: _Sampled
+    arrived: _Arrived
+
+
+class Dynamics(NamedTuple):
+    """A loop's equations for the run from `start`."""
+
+    loop: "ClosedLoop"
+    start: Array
+
+    @staticmethod
+    def default_start(loop: "ClosedLoop") -> Array:
+        return _vector(loop.plant, "default_start", loop.plant.default_start(), "state")
+
+    @property
+    def is_sampled(self) -> bool:
+        return self.loop.hardware.sample_time is not None
+
+    def initial_controller_state(self) -> PyTree:
+        if self.loop.controller is None:
+            return None
+        t = jnp.zeros_like(self.start, shape=())
+        seen = self._sensed(t, self.start, t)
+        return as_state(self.loop.controller.initial_state(t, seen, self._reference))
+
+    def initial(self, controller_state: PyTree = None) -> tuple[State, Held | None]:
+        """The state at time 0. A sampled loop has yet to take its first sample."""
+        if controller_state is None:
+            controller_state = self.initial_controller_state()
+        zero = jnp.zeros_like(self.start, shape=())
+        idle = jnp.zeros_like(self.start, shape=len(self.loop.plant.input_names))
+        actuator = None if self.loop.hardware.lag is None else idle
+        if not self.is_sampled:
+            return State(self.start, controller_state, actuator), None
+        length = 1 if self.loop.hardware.delay is None else self.loop.hardware.queue
+        blank = _Sampled(zero, controller_state, controller_state, {}, jnp.tile(idle, (length, 1)))
+        shapes = jax.eval_shape(self._sample, zero, self.start, blank).signals
+        blank = blank._replace(signals=jax.tree.map(jnp.zeros_like, shapes))
+        return State(self.start, None, actuator), Held(blank, _Arrived(zero, idle, zero, idle))
+
+    def field(self, t: Array, state: State, held: Held | None) -> State:
+        """The rate of the state."""
+        return self.evaluate(t, state, held)[0]
+
+    def snapshot(self, t: Array, state: State, held: Held | None) -> Snapshot:
+        return self.evaluate(t, state, held)[1]
+
+    def evaluate(self, t: Array, state: State, held: Held | None) -> tuple[State, Snapshot]:
+        """The rate of the state, and everything that can be seen."""
+        plant, hardware = self.loop.plant, self.loop.hardware
+        if held is None:
+            controller_state = state.controller
+            action = self._act(t, self._sensed(t, state.x, None), controller_state)
+            demand = position = hardware.demand(action.u)
+        else:
+            controller_state = held.sampled.state
+            action = Action(held.sampled.queue[0], None, held.sampled.signals)
+            demand, position = hardware.demand(held.arrived.command), self._position(t, held.arrived)
+        slew = None
+        if state.actuator is not None:
+            position, slew = state.actuator, hardware.lag_rate(demand, state.actuator)
+        u = total = hardware.deliver(t, position)
+
+        outputs = self._outputs(t, state.x)
+        signals = {"error": self._error(t, state.x, outputs, controller_state), "command": action.u}
+        if self.loop.reference is not None:
+            signals["reference"] = self.loop.reference(t)
+        if self.loop.disturbance is not None:
+            push = signals["disturbance"] = self.loop.disturbance(t)
+            check_shape("disturbance", push, u.shape, why="one number for each of the plant's inputs")
+            total = u + push
+        signals |= {k: jnp.asarray(v, float) for k, v in plant.signals(t, state.x, total).items()}
+        if clashes := set(action.signals) & {"error", "command", "state", "input", "output"}:
+            raise InputError(f"The signal name {min(clashes)!r} is taken. Give yours another.")
+        rate = _vector(plant, "dynamics", plant.dynamics(t, state.x, total), "state")
+        names = Names(*map(tuple, (plant.state_names, plant.input_names, plant.output_names)))
+        seen = Snapshot(t, state.x, u, outputs, controller_state, {**signals, **action.signals}, names)
+        return State(rate, action.rate, slew), seen
+
+    def next_break(self, t: Array, held: Held | None) -> Array | None:
+        """The first sample, arrival or jump after `t`. None if this loop never has any."""
+        hardware = self.loop.hardware
+        parts = jax.tree.leaves(self.loop, is_leaf=lambda part: isinstance(part, Waveform))
+        times = [part.next_jump(t) for part in parts if isinstance(part, Waveform)]
+        if hardware.effectiveness is not None:
+            times.append(first_after(t, hardware.fault_time))
+        if held is not None:
+            due = held.sampled.count * hardware.sample_time
+            if hardware.delay is not None:
+                arrival = self._arrival_time(held.arrived)
+                due = jnp.where(_nudged(arrival) < due, arrival, due)
+            times.append(due)
+        return earliest(times)
+
+    def tick(self, t: Array, state: State, held: Held) -> tuple[Held, Array | None]:
+        """Take the sample and the arrival that are due at `t`, if any.
+
+        With a delay, it also gives the time from `t` to that arrival. That is zero to rounding,
+        but its derivative is not where an arrival falls on a sample.
+        """
+        hardware, now = self.loop.hardware, _nudged(t)
+        due = now >= held.sampled.count * hardware.sample_time
+        sampled = choose(due, self._sample(now, state.x, held.sampled), held.sampled)
+        command, lateness = sampled.queue[0], None
+        if hardware.delay is not None:
+            arrival = self._arrival_time(held.arrived)
+            due = (now >= arrival) & (held.arrived.count < sampled.count)
+            age = (sampled.count - 1 - held.arrived.count).astype(jnp.int32)
+            command = sampled.queue.at[age].get(mode="fill", wrap_negative_indices=False)
+            lateness = jnp.where(due, arrival - t, 0)
+        arrived = _Arrived(held.arrived.count + 1, command, t, self._position(t, held.arrived))
+        return Held(sampled, choose(due, arrived, held.arrived)), lateness
+
+    @property
+    def _reference(self) -> Waveform:
+        return self.loop.reference or Constant(0.0)
+
+    def _outputs(self, t: Array, x: Array) -> Array:
+        return _vector(self.loop.plant, "outputs", self.loop.plant.outputs(t, x), "output")
+
+    def _sensed(self, t: Array, x: Array, sample: Array | None) -> Array:
+        return self.loop.hardware.sense(self._outputs(t, x), self.start, sample)
+
+    def _act(self, t: Array, seen: Array, controller_state: PyTree) -> Action:
+        controller, inputs = self.loop.controller, (len(self.loop.plant.input_names),)
+        if controller is None:
+            return Action(jnp.zeros_like(seen, shape=inputs))
+        action = controller.act(t, seen, controller_state, self._reference)
+        label = f"The command from {type(controller).__name__}"
+        check_shape(label, action.u, inputs, why="one number for each of the plant's inputs")
+        return action
+
+    def _sample(self, t: Array, x: Array, last: _Sampled) -> _Sampled:
+        controller, state = self.loop.controller, last.next_state
+        seen = self._sensed(t, x, last.count)
+        action, following = self._act(t, seen, state), None
+        if controller is not None:
+            period = self.loop.hardware.sample_time
+            following = controller.next_state(t, seen, state, self._reference, period)
+            following = shaped_like(f"{type(controller).__name__}.next_state", following, state)
+        queue = jnp.concatenate([action.u[None], last.queue[:-1]])
+        return _Sampled(last.count + 1, state, following, {"measured": seen, **action.signals}, queue)
+
+    def _arrival_time(self, last: _Arrived) -> Array:
+        return last.count * self.loop.hardware.sample_time + self.loop.hardware.delay  # type: ignore[no-any-return]
+
+    def _position(self, t: Array, last: _Arrived) -> Array:
+        hardware = self.loop.hardware
+        demand = hardware.demand(last.command)
+        if hardware.rate_limit is None or hardware.lag is not None:
+            return demand
+        return hardware.ramp(demand, last.origin, t - last.time)
+
+    def _error(self, t: Array, x: Array, outputs: Array, controller_state: PyTree) -> Array:
+        loop, plant = self.loop, self.loop.plant
+        if loop.controller is not None:
+            own = loop.controller.tracking_error(t, outputs, controller_state, self._reference)
+            if own is not None:
+                return jnp.atleast_1d(own)
+        if loop.reference is None:
+            error, names = x if loop.target is None else x - loop.target, plant.state_names
+        else:
+            wanted = loop.reference(t)
+            if wanted.ndim > 1 or wanted.size > outputs.size:
+                raise InputError(
+                    f"reference has shape {wanted.shape}. Give at most {outputs.size} numbers, "
+                    f"for the leading ones of {plant.output_names}."
+                )
+            error, names = outputs[: wanted.size] - wanted, plant.output_names[: wanted.size]
+        wraps = np.isin(names, plant.angles)
+        if not wraps.any():
+            return error
+        turns = jnp.round(jax.lax.stop_gradient(error) / (2 * jnp.pi))
+        return jnp.where(wraps, error - 2 * jnp.pi * turns, error)
+
+
+def _vector(plant: Any, method: str, value: Any, per: str) -> Array:
+    vector = jnp.atleast_1d(jnp.asarray(value, float))
+    names = getattr(plant, f"{per}_names")
+    label = f"The result of {type(plant).__name__}.{method}"
+    check_shape(label, vector, (len(names),), why=f"one number for each of {tuple(names)}")
+    return vector
+
+
+def _nudged(t: Array) -> Array:
+    """Just after `t`, so that times which differ only by rounding count as one."""
+    return t * (1 + 4 * jnp.finfo(t.dtype).eps)

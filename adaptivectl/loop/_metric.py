@@ -1,0 +1,166 @@
+"""What a metric is, and how metrics combine."""
+
+import abc
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PyTree
+
+from .._errors import InputError
+from ..engine import Cubic, choose
+from ._part import NonNegative, Part, Real
+from ._snapshot import Snapshot
+from .waveforms import earliest, first_after
+
+
+class Interval(NamedTuple):
+    """One step of the solver. `at(fraction)` is the loop that far through it."""
+
+    t0: Array
+    t1: Array
+    at: Callable[[Array | float], Snapshot]
+
+
+class Metric(Part):
+    """A number worked out as a run goes, so that no trajectory is stored.
+
+    Metrics add and scale: `itse("u") + 0.01 * itse("x")`. Calling one on a run measures it.
+    A subclass gives `value`, with `integrand` or with `start` and `observe`.
+    """
+
+    def integrand(self, now: Snapshot, t1: Array) -> PyTree:
+        """What to integrate over time. The solver holds the integral to its tolerances."""
+        return None
+
+    def start(self, now: Snapshot) -> PyTree:
+        """The tally before the first step."""
+        return None
+
+    def observe(self, tally: PyTree, step: Interval, t1: Array) -> PyTree:
+        """The tally after one more step."""
+        return tally
+
+    @abc.abstractmethod
+    def value(self, integral: PyTree, tally: PyTree) -> Array:
+        """The metric, from the integral and the tally at the end."""
+
+    def next_jump(self, t: Array, t1: Array) -> Array | None:
+        """As for a waveform: the next time that a step must land on."""
+        return None
+
+    def between(self, begin: Any, end: Any = None) -> "Metric":
+        """This metric over part of the run. Settling and rise count from `begin`."""
+        return Windowed(self, begin, end)
+
+    def __call__(self, run: Any) -> Array:
+        return run.measure({"metric": self})["metric"]  # type: ignore[no-any-return]
+
+    def __add__(self, other: "Metric") -> "Metric":
+        return WeightedSum((self, other), [1, 1]) if isinstance(other, Metric) else NotImplemented
+
+    def __sub__(self, other: "Metric") -> "Metric":
+        return self + -1 * other
+
+    def __mul__(self, weight: Any) -> "Metric":
+        return NotImplemented if isinstance(weight, Metric) else WeightedSum((self,), [weight])
+
+    __rmul__ = __mul__
+
+
+class WeightedSum(Metric):
+    terms: tuple[Metric, ...]
+    weights: Real
+
+    def integrand(self, now: Snapshot, t1: Array) -> PyTree:
+        return tuple(term.integrand(now, t1) for term in self.terms)
+
+    def start(self, now: Snapshot) -> PyTree:
+        return tuple(term.start(now) for term in self.terms)
+
+    def observe(self, tally: PyTree, step: Interval, t1: Array) -> PyTree:
+        return tuple(term.observe(own, step, t1) for term, own in zip(self.terms, tally, strict=True))
+
+    def value(self, integral: PyTree, tally: PyTree) -> Array:
+        parts = zip(self.weights, self.terms, integral, tally, strict=True)
+        return functools.reduce(jnp.add, (w * term.value(*own) for w, term, *own in parts))
+
+    def next_jump(self, t: Array, t1: Array) -> Array | None:
+        return earliest(term.next_jump(t, t1) for term in self.terms)
+
+
+class Windowed(Metric):
+    """`metric` from `begin` to `end`, which are shares of the run if `relative`.
+
+    It is NaN if the run ends before the window begins.
+    """
+
+    metric: Metric
+    begin: NonNegative
+    end: NonNegative | None = None
+    relative: bool = False
+
+    def __check_init__(self) -> None:
+        times = (self.begin, self.end)
+        if not any(t is None or isinstance(t, jax.core.Tracer) for t in times):
+            if np.asarray(self.end) <= np.asarray(self.begin):
+                raise InputError(f"The window ends at {self.end}. Give a time after {self.begin}.")
+
+    def _edges(self, t1: Array) -> tuple[Array, Array]:
+        unit = t1 if self.relative else 1
+        return self.begin * unit, t1 if self.end is None else self.end * unit
+
+    def integrand(self, now: Snapshot, t1: Array) -> PyTree:
+        begin, end = self._edges(t1)
+        inside = (now.t >= begin) & (now.t < end)
+        return jax.tree.map(lambda v: jnp.where(inside, v, 0), self.metric.integrand(now, t1))
+
+    def start(self, now: Snapshot) -> PyTree:
+        return jnp.zeros_like(now.t), self.metric.start(now)
+
+    def observe(self, tally: PyTree, step: Interval, t1: Array) -> PyTree:
+        begin, end = self._edges(t1)
+        opened, inner = tally
+        inner = choose(opened == 0, self.metric.start(step.at(0.0)), inner)
+        observed = jnp.ones_like(opened), self.metric.observe(inner, step, t1)
+        return choose((step.t0 >= begin) & (step.t0 < end), observed, tally)
+
+    def value(self, integral: PyTree, tally: PyTree) -> Array:
+        return jnp.where(tally[0] == 0, jnp.nan, self.metric.value(integral, tally[1]))
+
+    def next_jump(self, t: Array, t1: Array) -> Array | None:
+        edges = (first_after(t, edge) for edge in self._edges(t1))
+        return earliest([*edges, self.metric.next_jump(t, t1)])
+
+
+class Crossing(NamedTuple):
+    """The step in which each element of a signal was last, or first, above zero.
+
+    Only that step's cubic is kept, so its root is found once, at the end.
+    """
+
+    cubic: Cubic
+    t0: Array
+    duration: Array
+
+    @classmethod
+    def none(cls, like: Array, t: Array) -> "Crossing":
+        zero = jnp.zeros_like(like)
+        return cls(Cubic(zero - 1, zero, zero, zero), zero + t, zero)
+
+    def keep_last(self, cubic: Cubic, step: Interval) -> "Crossing":
+        above = ~(cubic.highest() <= 0)  # NaN counts as above
+        return choose(above, Crossing(cubic, step.t0, step.t1 - step.t0), self)  # type: ignore[no-any-return]
+
+    def keep_first(self, cubic: Cubic, step: Interval) -> "Crossing":
+        return choose(self.duration > 0, self, self.keep_last(cubic, step))  # type: ignore[no-any-return]
+
+    def last_time(self) -> Array:
+        return self.t0 + self.duration * self.cubic.last_positive()
+
+    def first_time(self) -> Array:
+        time = self.t0 + self.duration * self.cubic.first_positive()
+        return jnp.where(self.duration > 0, time, jnp.nan)

@@ -1,0 +1,129 @@
+"""Dotted paths to the numbers in a loop, such as `controller.eta` and `controller.c[0]`."""
+
+import copy
+import dataclasses
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._errors import InputError, unknown
+from ._part import check_shape, checked_array
+
+_INDEXED = re.compile(r"(.*?)((?:\[ *-?\d+ *(?:, *-?\d+ *)*\])+)")
+
+
+class _Slot(NamedTuple):
+    """A field that a path can name. `kind` is its annotation: Real, Positive or NonNegative."""
+
+    keys: tuple[Any, ...]
+    value: Any
+    kind: str | None
+
+
+def _slots(node: Any, path: str = "", keys: tuple[Any, ...] = (), kind: Any = None) -> Iterator[Any]:
+    if dataclasses.is_dataclass(node):
+        for field in dataclasses.fields(node):
+            child, name = getattr(node, field.name), f"{path}.{field.name}".lstrip(".")
+            yield from _slots(child, name, (*keys, field.name), field.metadata.get("kind"))
+    elif isinstance(node, dict):
+        for key, child in node.items():
+            yield from _slots(child, f"{path}.{key}", (*keys, key))
+    elif isinstance(node, list | tuple):
+        for position, child in enumerate(node):
+            yield from _slots(child, f"{path}[{position}]", (*keys, position))
+    elif eqx.is_array_like(node) or (node is None and kind):
+        yield path, _Slot(keys, node, kind)
+
+
+def _is_real(value: Any) -> bool:
+    return value is None or jnp.issubdtype(jnp.result_type(value), jnp.floating)
+
+
+def parameter_paths(tree: Any) -> list[str]:
+    """The path of every real number or array in `tree`."""
+    return [path for path, s in _slots(tree) if s.value is not None and _is_real(s.value)]
+
+
+def split_index(text: str) -> tuple[str, tuple[int, ...]]:
+    """("a", (0, 1)) from "a[0, 1]" or "a[0][1]"."""
+    match = _INDEXED.fullmatch(text)
+    return (match[1], tuple(map(int, re.findall(r"-?\d+", match[2])))) if match else (text, ())
+
+
+def check_index(label: str, index: tuple[int, ...], shape: tuple[int, ...]) -> None:
+    if len(index) > len(shape) or any(not -n <= i < n for i, n in zip(index, shape, strict=False)):
+        raise InputError(f"{label!r} is outside an array of shape {shape}. Indices start at 0.")
+
+
+def _find(tree: Any, path: str) -> tuple[_Slot, tuple[int, ...]]:
+    slots = dict(_slots(tree))
+    name, index = split_index(path) if isinstance(path, str) else (path, ())
+    while name not in slots and index:
+        name, index = f"{name}[{index[0]}]", index[1:]
+    if name not in slots:
+        raise unknown("parameter path", path, (p for p in slots if _is_real(slots[p].value)))
+    slot = slots[name]
+    if not _is_real(slot.value):
+        raise InputError(
+            f"{path} is {slot.value!r}, an integer, which sets the model's structure and cannot "
+            "vary. Build one loop for each value or, if it is a quantity, annotate it `float`."
+        )
+    check_index(path, index, np.shape(slot.value))
+    return slot, index
+
+
+def parameter(tree: Any, path: str) -> Any:
+    """The value at `path`. It is None for an optional number that is not set."""
+    slot, index = _find(tree, path)
+    return slot.value[index] if index else slot.value
+
+
+def parameter_sign(tree: Any, path: str) -> str | None:
+    """"Positive" or "NonNegative", if the field at `path` is annotated so."""
+    kind = _find(tree, path)[0].kind
+    return None if kind == "Real" else kind
+
+
+def replaced(tree: Any, path: str, value: Any) -> Any:
+    """`tree` with `value` at `path`. A value that is not traced is checked as a new part is."""
+    slot, index = _find(tree, path)
+    check = not any(isinstance(v, jax.core.Tracer) for v in jax.tree.leaves((value, slot.value)))
+    value = checked_array(path, slot.kind, value) if check else jnp.asarray(value, float)
+    if slot.value is not None:
+        shape = np.shape(slot.value)[len(index) :]
+        check_shape(path, value, shape)
+    if index and check:
+        whole = np.array(slot.value)
+        whole[index] = value
+        value = checked_array(path, slot.kind, whole)
+    elif index:
+        value = jnp.asarray(slot.value).at[index].set(value)
+    first, *rest = slot.keys
+    return with_field(tree, first, _replaced(getattr(tree, first), rest, value, check))
+
+
+def _replaced(node: Any, keys: list[Any], value: Any, check: bool) -> Any:
+    if not keys:
+        return value
+    key, *rest = keys
+    if not dataclasses.is_dataclass(node):
+        items = dict(node) if isinstance(node, dict) else list(node)
+        items[key] = _replaced(node[key], rest, value, check)
+        return getattr(type(node), "_make", type(node))(items)
+    node = with_field(node, key, _replaced(getattr(node, key), rest, value, check))
+    if check and not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(node)):
+        for cls in type(node).__mro__:
+            vars(cls).get("__check_init__", lambda _: None)(node)
+    return node
+
+
+def with_field(module: Any, name: str, value: Any) -> Any:
+    """A copy with one field changed. Unlike `eqx.tree_at`, it reaches static fields too."""
+    changed = copy.copy(module)
+    object.__setattr__(changed, name, value)
+    return changed

@@ -1,0 +1,117 @@
+"""The base of everything in a loop: a module whose numbers are JAX arrays."""
+
+import dataclasses
+import functools
+import inspect
+import re
+from typing import Annotated, Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._errors import InputError, numbers
+
+# Annotations for a number or an array of them. The sign is checked, and kept by tuning.
+Real = Annotated[Any, "Real"]
+Positive = Annotated[Any, "Positive"]
+NonNegative = Annotated[Any, "NonNegative"]
+
+_DECLARED = re.compile(r"\b(Real|Positive|NonNegative)\b")
+_STRUCTURAL = re.compile(r"(<class '|tuple\[)?(int|str|bool)('>|, \.\.\.\])?( \| None)?|.*Literal\[.*")
+
+
+class Part(eqx.Module):
+    """An equinox module whose fields need no converters.
+
+    A number, or a list of them, becomes a floating JAX array, so that it can be swept or tuned
+    without recompiling. A field annotated `int`, `bool` or `str` is structure: it is static.
+    """
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        for name, annotation in inspect.get_annotations(cls).items():
+            default = cls.__dict__.get(name, dataclasses.MISSING)
+            if not isinstance(default, dataclasses.Field) and "Var" not in str(annotation):
+                setattr(cls, name, _field(f"{cls.__name__}'s {name}", str(annotation), default))
+
+
+def _field(label: str, annotation: str, default: Any) -> Any:
+    if _STRUCTURAL.fullmatch(annotation):
+        return eqx.field(default=default, static=True, converter=_hashable)
+    declared = _DECLARED.search(annotation)
+    kind = declared[1] if declared else None
+    convert = functools.partial(_to_array, label, annotation, kind)
+    given = {} if default is dataclasses.MISSING else {"default_factory": lambda: default}
+    if type(default).__hash__ is not None and not isinstance(default, eqx.Module):
+        given = {"default": default}
+    return eqx.field(converter=convert, metadata={"kind": kind}, **given)
+
+
+def _hashable(value: Any) -> Any:
+    return tuple(value) if isinstance(value, list) else value
+
+
+def _to_array(label: str, annotation: str, kind: str | None, value: Any) -> Any:
+    if value is None and (kind is None or "None" in annotation or "Optional" in annotation):
+        return None
+    if kind is None and not re.fullmatch(r"(<class ')?float('>)?", annotation):
+        if not _is_quantity(value, annotation):
+            return value
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
+        return jnp.asarray(value, float)
+    return checked_array(label, kind, value)
+
+
+def _is_quantity(value: Any, annotation: str) -> bool:
+    """Whether a value of no declared kind is numbers, and not indices or something else."""
+    if not isinstance(value, int | float | list | tuple | np.ndarray | np.generic | jax.Array):
+        return False
+    leaves = jax.tree.leaves(value, is_leaf=lambda v: not isinstance(v, list | tuple))
+    if not leaves or not all(map(eqx.is_array_like, leaves)):
+        return False
+    if isinstance(value, list | tuple) and len({np.shape(item) for item in value}) > 1:
+        return False
+    types = [jnp.result_type(leaf) for leaf in leaves]
+    if any(jnp.issubdtype(dtype, jnp.floating) for dtype in types):
+        return True
+    whole = all(jnp.issubdtype(dtype, jnp.integer) for dtype in types)
+    indices = eqx.is_array(value) or re.search(r"\b([Ii]nt|Integer|tuple)\b", annotation)
+    return whole and ("float" in annotation.lower() or not indices)
+
+
+def checked_array(label: str, kind: str | None, value: Any) -> jax.Array:
+    """`value` as a floating array, refused if it is not of the declared kind."""
+    array = numbers(label, value, finite=kind is not None)
+    if kind == "Positive" and (array <= 0).any():
+        raise InputError(f"{label} is {array.tolist()}. Give numbers above zero.")
+    if kind == "NonNegative" and (array < 0).any():
+        raise InputError(f"{label} is {array.tolist()}. Give zero or more.")
+    with jax.ensure_compile_time_eval():
+        return jnp.array(array, float)
+
+
+def check_shape(label: str, value: Any, *shapes: tuple[int, ...], why: str = "") -> None:
+    """Refuse `value` unless it has one of `shapes`. `why` ends the message's last sentence."""
+    if jnp.shape(value) not in shapes:
+        wanted = " or ".join(map(str, shapes))
+        reason = f": {why}" if why else ""
+        raise InputError(f"{label} has shape {jnp.shape(value)}. Give shape {wanted}{reason}.")
+
+
+def describe(value: Any) -> Any:
+    """A part as plain dictionaries, lists and numbers, for the record in a result."""
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        fields = {f.name: getattr(value, f.name) for f in dataclasses.fields(value)}
+        given = {name: describe(field) for name, field in fields.items() if field is not None}
+        return {"type": type(value).__qualname__, **given}
+    if isinstance(value, dict):
+        return {str(key): describe(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [describe(item) for item in value]
+    if eqx.is_array(value) and isinstance(value.dtype, np.dtype):
+        return np.asarray(value).tolist()
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    return getattr(value, "__qualname__", type(value).__qualname__)

@@ -1,0 +1,80 @@
+"""The system to be controlled."""
+
+import abc
+from collections.abc import Mapping
+from typing import ClassVar
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from .._errors import InputError, unknown
+from ._part import Part
+
+
+class Plant(Part):
+    """A plant x' = f(t, x, u). A subclass gives `state_names`, `input_names` and `dynamics`.
+
+    ```python
+    class Pendulum(ac.Plant):
+        damping: float = 0.1
+        state_names = ("angle", "rate")
+        input_names = ("torque",)
+        angles = ("angle",)
+
+        def dynamics(self, t, x, u):
+            return jnp.array([x[1], u[0] - self.damping * x[1] - jnp.sin(x[0])])
+    ```
+
+    **Optional attributes:** `angles`, the states and outputs whose errors wrap at 2 pi and which
+    never count towards `escape`; `units`, from a name to its unit, for plots.
+    """
+
+    state_names: eqx.AbstractVar[tuple[str, ...]]
+    input_names: eqx.AbstractVar[tuple[str, ...]]
+    angles: ClassVar[tuple[str, ...]] = ()
+    units: ClassVar[Mapping[str, str]] = {}
+
+    def __check_init__(self) -> None:
+        for label in ("state_names", "input_names", "output_names", "angles"):
+            names = getattr(self, label)
+            listed = isinstance(names, tuple | list) and all(isinstance(n, str) for n in names)
+            if not listed or len(set(names)) < len(names):
+                raise InputError(
+                    f"{type(self).__name__}'s {label} is {names!r}. Give a tuple of different "
+                    "strings; one of a single name needs its comma, as in ('x',)."
+                )
+        if not self.state_names:
+            raise InputError(f"{type(self).__name__}'s state_names is empty. Name each state.")
+        for name in self.angles:
+            if name not in (*self.state_names, *self.output_names):
+                raise unknown("angle", name, self.state_names)
+
+    @abc.abstractmethod
+    def dynamics(
+        self, t: Array, x: Float[Array, " states"], u: Float[Array, " inputs"]
+    ) -> Float[Array, " states"]:
+        """The rate of the state."""
+
+    def default_start(self) -> Float[Array, " states"]:
+        """The start of every state that a run does not name."""
+        return jnp.zeros(len(self.state_names))
+
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        """The names of what `outputs` returns."""
+        return self.state_names
+
+    def outputs(self, t: Array, x: Float[Array, " states"]) -> Float[Array, " outputs"]:
+        """What is measured, which is all that the controller sees. By default, the state."""
+        return x
+
+    def limits(self, t: Array, x: Float[Array, " states"]) -> Float[Array, " limits"]:
+        """Margins that must not go below zero. A run that breaks one has diverged."""
+        return jnp.zeros(0)
+
+    def signals(
+        self, t: Array, x: Float[Array, " states"], u: Float[Array, " inputs"]
+    ) -> dict[str, Array]:
+        """Further named quantities, for plots and metrics."""
+        return {}

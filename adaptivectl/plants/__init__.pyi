@@ -1,0 +1,1 @@
+from ._integrator_chain import IntegratorChain as IntegratorChain

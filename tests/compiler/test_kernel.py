@@ -1,0 +1,236 @@
+"""Native code against NumPy and XLA."""
+
+import platform
+from collections.abc import Callable
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.special
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from jax.extend.random import threefry2x32_p
+
+import adaptivectl  # noqa: F401  (float64)
+from adaptivectl.compiler import Kernel, Unsupported, subroutine
+from adaptivectl.compiler._kernel import Program
+from adaptivectl.compiler._machine import Target, host, object_code
+
+
+class Once(eqx.Module):
+    """An iteration of one step, which applies `function` to the row."""
+
+    function: Callable
+    shared: tuple = ()
+
+    def start(self, row):
+        shapes = jax.eval_shape(self.function, row, *self.shared)
+        return row, jax.tree.map(jnp.zeros_like, shapes), False
+
+    def step(self, row, state):
+        return state[0], self.function(state[0], *self.shared), True
+
+    def done(self, row, state):
+        return state[2]
+
+    def result(self, row, state):
+        return state[1]
+
+
+def natively(function, rows, *shared, target=None):
+    iteration = Once(function, shared)
+    kernel = Kernel(iteration, jax.ShapeDtypeStruct(rows.shape[1:], rows.dtype), target)
+    job = kernel.job(eqx.filter(iteration, eqx.is_array), rows)
+    job.work()
+    return job.results()
+
+
+def assert_same_as_xla(function, rows, *shared, target=None):
+    expected = jax.jit(jax.vmap(lambda row: function(row, *shared)))(rows)
+    actual = natively(function, rows, *shared, target=target)
+    for ours, theirs in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        assert ours.dtype == theirs.dtype
+        np.testing.assert_allclose(ours, theirs, rtol=1e-9, atol=1e-11)
+
+
+def whole_range(seed):
+    random = np.random.default_rng(seed)
+    any_bits = random.integers(0, 2**64, 20_000, np.uint64).view(float)
+    scaled = random.uniform(-1, 1, 60_000) * 10 ** random.uniform(-3, 3, 60_000)
+    near_one = random.choice([-1, 1], 2000) * (1 + random.normal(size=2000) * 1e-6)
+    quarter_turns = random.integers(1, 10**8, 2000) * (np.pi / 2)
+    edges = [0.0, -0.0, np.inf, -np.inf, np.nan, 1, -1, 2, -3, 0.5, 5e-324, 709.7, 710.3, -745]
+    return np.concatenate([any_bits, scaled, near_one, quarter_turns, edges])
+
+
+def assert_within_ulps(actual, expected, ulps):
+    finite = np.isfinite(expected) & (expected != 0)
+    np.testing.assert_array_equal(actual[~finite], expected[~finite])
+    zero = expected == 0
+    np.testing.assert_array_equal(np.signbit(actual[zero]), np.signbit(expected[zero]))
+    error = np.abs(actual[finite] - expected[finite]) / np.spacing(np.abs(expected[finite]))
+    assert (error <= np.broadcast_to(ulps, finite.shape)[finite]).all(), error.max()
+
+
+@pytest.mark.parametrize(
+    "name",
+    "exp expm1 exp2 log log1p cbrt sin cos tan arcsin arccos arctan sinh cosh tanh arcsinh "
+    "arccosh arctanh sqrt floor ceil round".split(),
+)
+def test_elementary_function_is_within_four_ulps_of_numpy(name):
+    x = whole_range(0)
+    with np.errstate(all="ignore"):
+        expected = getattr(np, name)(x)
+    assert_within_ulps(natively(lambda r: getattr(jnp, name)(r[0]), x[:, None]), expected, 4)
+
+
+@pytest.mark.parametrize("name", ["arctan2", "fmod", "power"])
+def test_function_of_two_arguments_is_close_to_numpy(name):
+    x, y = whole_range(1), whole_range(2)
+    edges = np.array(np.meshgrid(x[-14:], y[-14:])).reshape(2, -1)
+    x, y = np.concatenate([[x, y], edges], axis=1)
+    with np.errstate(all="ignore"):
+        expected = getattr(np, name)(x, y)
+    ulps = 4 + np.abs(np.nan_to_num(y)) / 2 if name == "power" else 4
+    operation = {"arctan2": jax.lax.atan2, "fmod": jax.lax.rem, "power": jax.lax.pow}[name]
+    assert_within_ulps(natively(lambda r: operation(*r), np.column_stack([x, y])), expected, ulps)
+
+
+def test_logistic_and_erf_are_close_to_scipy():
+    x = np.linspace(-700, 40, 5000)
+    logistic, erf = natively(lambda r: (jax.lax.logistic(r[0]), jax.lax.erf(r[0])), x[:, None])
+    assert_within_ulps(logistic, scipy.special.expit(x), 4)
+    assert_within_ulps(erf, scipy.special.erf(x), 4)
+
+
+def matrix(x):
+    return jnp.outer(x, jnp.sin(x[::-1])) + jnp.diag(2 + x[1] * x) + jnp.eye(4)[::-1]
+
+
+def positive_definite(x):
+    return matrix(x) @ matrix(x).T + jnp.eye(4)
+
+
+@jax.custom_vjp
+def with_custom_vjp(x):
+    return 2 * x
+
+
+with_custom_vjp.defvjp(lambda x: (2 * x, None), lambda _, g: (2 * g,))
+network = eqx.nn.MLP(4, 4, 6, 2, jax.nn.gelu, key=jax.random.key(0))
+
+# Each takes a vector of four to a vector of four.
+SMOOTH = {
+    "arithmetic": lambda x: x * x[::-1] - x / (2 + x[0] ** 2) + (1.5 + jnp.sin(x)) ** -3,
+    "powers": lambda x: (1 + x**2) ** 0.3 + 2.0 ** jnp.cos(x) + (1 + x**2) ** 1.5,
+    "trigonometry": lambda x: jnp.sin(x) * jnp.cos(x[2]) + jnp.arctan2(x, 2.0) + jnp.sinc(x),
+    "activations": lambda x: jax.nn.softplus(x) + jax.nn.sigmoid(x) + jax.nn.softmax(x),
+    "kinks": lambda x: jax.nn.relu(x) + jax.nn.elu(x) + jnp.clip(x, -0.4, x[0] ** 2) + abs(x),
+    "slices": lambda x: jnp.concatenate([x[2:], x[::3]]) + jnp.roll(x, 1) + jnp.pad(x[:2], 1),
+    "at": lambda x: x.at[1].set(x[3]).at[::2].add(x[1:3]).at[np.array([0, 0, 9])].add(1.0),
+    "stacks": lambda x: jnp.stack([x, x**2], 1).reshape(2, 4).mean(0) + jnp.tile(x[:2], 2),
+    "reductions": lambda x: x.sum() + x.prod() * x + x.max() - x.min() + jnp.cumsum(x) + x.var(),
+    "norms": lambda x: x / jnp.linalg.norm(x) + jnp.linalg.norm(x, 1) + jnp.hypot(x, 1),
+    "products": lambda x: matrix(x) @ x + jnp.einsum("ij,kj,k", matrix(x), matrix(x), x),
+    "cross": lambda x: jnp.append(jnp.cross(x[:3], x[1:]), jnp.trace(jnp.triu(matrix(x)))),
+    "solve": lambda x: jnp.linalg.solve(positive_definite(x)[::-1], x),
+    "inverse": lambda x: jnp.linalg.inv(positive_definite(x))[0] * jnp.linalg.det(matrix(x)),
+    "cholesky": lambda x: jax.scipy.linalg.solve(positive_definite(x), x, assume_a="pos"),
+    "network": network,
+    "polynomial": lambda x: jnp.polyval(x, x[::-1]),
+    "loop": lambda x: jax.lax.fori_loop(0, 3, lambda i, v: jnp.sin(v) + x[i], x),
+    "scan": lambda x: jax.lax.scan(lambda c, v: (c + v, c * v), 1.0, x, reverse=True)[1],
+    "checkpoint": jax.checkpoint(jnp.tanh),
+}
+OTHER = {
+    "comparisons": lambda x: jnp.where((x > 0.2) & ~(x >= x[0]) | (x == 0), x, jnp.sign(x)),
+    "cond": lambda x: jax.lax.cond(x[0] > 0, jnp.sin, jnp.cos, x),
+    "switch": lambda x: jax.lax.switch(jnp.argmin(x), [jnp.sin, jnp.cos, jnp.exp], x),
+    "moving index": lambda x: x.at[jnp.argmax(x)].add(x[jnp.argmin(x)]) + x[jnp.argsort(x)],
+    "rounding": lambda x: jnp.mod(x, 0.7) + jnp.floor(x) + (3 * x).astype(int) // 2 + x.astype(int) % 3,
+    "interpolation": lambda x: jnp.interp(x, jnp.linspace(-1, 1, 20), jnp.arange(20.0) ** 2),
+    "custom vjp": with_custom_vjp,
+    "reverse mode": jax.grad(lambda x: jnp.linalg.solve(positive_definite(x), x)[1:].sum()),
+}
+ROWS = np.random.default_rng(0).normal(size=(70, 4))
+
+
+@pytest.mark.parametrize("name", SMOOTH | OTHER)
+def test_operation_gives_what_xla_gives(name):
+    assert_same_as_xla((SMOOTH | OTHER)[name], ROWS)
+
+
+@st.composite
+def programs(draw):
+    first, second, third = (SMOOTH[draw(st.sampled_from(sorted(SMOOTH)))] for _ in range(3))
+    last = OTHER[draw(st.sampled_from(sorted(OTHER)))]
+
+    def inner(x):
+        return first(jnp.tanh(second(x)) + 0.3 * x)
+
+    derive = draw(
+        st.sampled_from(
+            [inner, lambda x: jax.jvp(inner, (x,), (x[::-1],))[1], lambda x: jax.jacfwd(inner)(x) @ x]
+        )
+    )
+    return lambda x: derive(x) + third(x) * last(x)
+
+
+@settings(max_examples=15)
+@given(programs())
+def test_random_composition_gives_what_xla_gives(program):
+    assert_same_as_xla(program, ROWS)
+
+
+def test_shared_arrays_subroutines_and_tables():
+    def function(x, table, gain):
+        field = subroutine(lambda v: jnp.linalg.solve(positive_definite(v), jnp.sin(v / gain)) + x)
+        index = (5 * abs(x[0])).astype(int)
+        return field(field(x)) + table[index] + jnp.exp(table)[index] + table[gain.astype(int)]
+
+    assert_same_as_xla(function, ROWS, jnp.linspace(0, 1, 30), jnp.array(2.5))
+
+
+def test_threefry_gives_the_bits_of_jax():
+    words = np.random.default_rng(0).integers(0, 2**32, (50, 4), np.uint32)
+    assert_same_as_xla(lambda row: threefry2x32_p.bind(*row), words)
+
+
+def test_nan_is_not_assumed_away():
+    rows = np.array([[np.nan, 1.0], [1.0, np.nan], [np.inf, 1.0], [0.0, 1.0]])
+    assert_same_as_xla(lambda r: (jnp.maximum(*r), r.min(), jnp.isfinite(r), r[0].astype(int)), rows)
+
+
+def test_unknown_primitive_is_named():
+    with pytest.raises(Unsupported, match="lgamma"):
+        natively(jax.lax.lgamma, ROWS)
+
+
+def sample_program(x):
+    return SMOOTH["trigonometry"](x) + SMOOTH["solve"](x) + OTHER["interpolation"](x)
+
+
+AVX2 = Target("x86_64-unknown-linux-gnu", "haswell", "+avx,+avx2,+fma")
+
+
+@pytest.mark.parametrize(
+    ("target", "magic"),
+    [
+        (AVX2, b"\x7fELF"),
+        (Target("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon"), b"\x7fELF"),
+        (Target("arm64-apple-darwin", "apple-m1", "+neon"), b"\xcf\xfa\xed\xfe"),
+    ],
+    ids=["avx2", "arm", "apple"],
+)
+def test_code_compiles_for_other_processors(target, magic):
+    program = Program(Once(sample_program), jax.ShapeDtypeStruct((4,), float), target)
+    assert object_code(program.ir, target).startswith(magic)
+
+
+@pytest.mark.skipif(
+    "+avx2" not in host().features or platform.system() != "Linux", reason="needs AVX2 on Linux"
+)
+def test_avx2_code_runs():
+    assert_same_as_xla(sample_program, ROWS, target=AVX2)

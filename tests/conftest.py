@@ -1,0 +1,25 @@
+import hypothesis
+import pytest
+
+import adaptivectl as ac
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def chain():
+    """The single-neuron paper's first example."""
+    neuron = ac.controllers.SingleNeuron(c=[1, 0.5, 0.5], eta=10)
+    return ac.ClosedLoop(ac.plants.IntegratorChain(order=3), neuron)
+
+
+@pytest.fixture(params=["native", "xla", "diffrax"])
+def engine(request):
+    return request.param

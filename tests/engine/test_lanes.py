@@ -1,0 +1,117 @@
+"""Stiff runs, derivatives, precision and devices."""
+
+import functools
+
+import diffrax
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.integrate
+from models import Lag, SecondOrder
+
+import adaptivectl as ac
+from adaptivectl.analysis import Plan, Sweep
+from adaptivectl.engine import Accuracy
+from adaptivectl.engine._backends import mapped_diffrax, refilled_lanes
+from adaptivectl.engine._lanes import Lanes
+from adaptivectl.engine._methods import RungeKutta
+from adaptivectl.engine._rosenbrock import Rosenbrock
+
+HAS_GPU = jax.default_backend() == "gpu"
+
+
+@pytest.mark.parametrize("method", [RungeKutta(diffrax.Tsit5()), Rosenbrock()], ids=["tsit5", "rodas"])
+def test_step_has_order_five_and_its_interpolant_order_four(method):
+    def field(t, y):
+        return jnp.cos(t) * y**2
+
+    def exact(t):
+        return jnp.array([1 / (2 - jnp.sin(t))])
+
+    def errors(step, t=0.7):
+        attempt = method.attempt(field, t, step, exact(t), field(t, exact(t)))
+        return attempt.y - exact(t + step), attempt.dense(0.4) - exact(t + 0.4 * step)
+
+    coarse, fine = np.abs(jax.jit(jax.vmap(errors))(jnp.array([0.04, 0.02]))).T[0]
+    assert (np.log2(coarse / fine) > [5.7, 4.7]).all()
+
+
+@pytest.mark.parametrize("engine", ["native", "xla"])
+def test_learning_rates_up_to_ten_thousand_match_lsoda(chain, engine):
+    def field(t, y, eta):
+        features = np.append(y[:3], 1)
+        u = np.tanh(y[3:] @ features)
+        return np.r_[y[1:3], u, -eta * (y[:3] @ [1, 2, 2] + u) * (1 - u**2) * features]
+
+    etas, start = [0.1, 10, 1e3, 1e4], [0.4, -0.2, 0.1]
+    metrics = {"end": ac.metrics.final("x")}
+    table = ac.sweep(chain, start, t1=10, over={"controller.eta": etas}, metrics=metrics, engine=engine)
+    for eta, end in zip(etas, table["end"].values, strict=True):
+        y0 = np.r_[start, np.zeros(4)]
+        exact = scipy.integrate.solve_ivp(field, (0, 10), y0, "LSODA", args=(eta,), rtol=1e-11, atol=1e-13)
+        np.testing.assert_allclose(end[0], exact.y[:3, -1], rtol=1e-4, atol=1e-7)
+    assert table.attrs["stiff_runs"] == 2
+    assert table["steps"].max() < 500
+
+
+@pytest.mark.parametrize("engine", ["native", "xla"])
+def test_derivatives_match_the_closed_form_even_when_stiff(engine):
+    poles = np.array([0.5, 3, 1e4])
+    plan = Plan(ac.ClosedLoop(Lag()), ac.Points({"plant.pole": poles}, x=2.0), None)
+    sweep = Sweep(plan, 60, {"cost": ac.metrics.ise("x")}, {"engine": engine}, wrt=(0, 1))
+    _, derivatives = sweep.batch.run(plan.count, plan.rows)
+    # The cost is x^2 / (2 pole).
+    expected = np.column_stack([2 / poles, -2 / poles**2])
+    np.testing.assert_allclose(derivatives["metrics"]["cost"], expected, rtol=1e-4)
+
+
+def test_float32_ends_on_a_fast_oscillator(engine):
+    loop = ac.ClosedLoop(SecondOrder(frequency=30, damping=0))
+    options = {"precision": "float32", "rtol": 1e-5, "atol": 1e-6, "engine": engine}
+    table = ac.sweep(loop, [1, 0], t1=600, metrics={"peak": ac.metrics.peak("position")}, **options)
+    assert (table["reason"].item(), table["end_time"].item()) == (ac.Reason.NONE, 600)
+    assert table["peak"].dtype == np.float32
+    assert table["peak"].item() == pytest.approx(1, abs=0.1)
+
+
+def test_float32_labels_agree_with_float64(chain):
+    starts = ac.Box(x1=(-3, 3), x2=(-3, 3), samples=2000)
+    double = ac.region_of_attraction(chain, starts, t1=60, escape=50)
+    single = ac.region_of_attraction(chain, starts, t1=60, escape=50, precision="float32", rtol=1e-5)
+    assert single.attrs["path"] == "native"
+    assert (single["outcome"] == double["outcome"]).mean() > 0.998
+
+
+@pytest.mark.parametrize("kind", ["explicit", "stiff", "derivatives", "sampled", "diffrax"])
+def test_batched_programs_lower_for_cuda_without_host_calls(chain, kind):
+    noisy = {"hardware.sample_time": 0.01, "hardware.noise": 0.1, "hardware.delay": 0.02}
+    plan = Plan(chain.with_parameters(noisy if kind == "sampled" else {}), [0, 0, 0], None)
+    trial = plan.trial({"cost": ac.metrics.itse("u")}, t1=1, tolerance=1e-3, escape=None)
+    accuracy = Accuracy.checked(1e-6, 1e-8, None, None)
+    method = Rosenbrock() if kind == "stiff" else RungeKutta(diffrax.Tsit5())
+    lanes = Lanes(trial, accuracy, method, (0,) * (kind == "derivatives"), True)
+    program = functools.partial(*((mapped_diffrax, True) if kind == "diffrax" else (refilled_lanes, 64)))
+    arrays, rest = eqx.partition(lanes, eqx.is_array)
+    traced = jax.jit(lambda a, *rows: program(eqx.combine(a, rest), *rows))
+    text = traced.trace(arrays, np.zeros((64, 3)), np.int32(5)).lower(lowering_platforms=("cuda",)).as_text()
+    assert "stablehlo.while" in text
+    assert "callback" not in text
+
+
+@pytest.mark.skipif(HAS_GPU, reason="a GPU is present")
+def test_an_absent_gpu_names_the_install_command(chain):
+    with pytest.raises(ac.InputError, match=r"pip install 'jax\[cuda13\]'"):
+        ac.sweep(chain, t1=1, device="gpu")
+
+
+@pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
+@pytest.mark.parametrize("engine", ["lanes", "diffrax"])
+def test_gpu_labels_equal_the_cpus(chain, engine):
+    starts = ac.Box(x1=(-3, 3), x2=(-3, 3), samples=5000)
+    cpu, gpu = (
+        ac.region_of_attraction(chain, starts, t1=60, escape=50, device=device, engine=engine)
+        for device in ("cpu", "gpu")
+    )
+    assert (cpu["outcome"] == gpu["outcome"]).mean() > 0.999
