@@ -1,5 +1,7 @@
+from . import adaptation as adaptation
 from . import controllers as controllers
 from . import plants as plants
+from . import plots as plots
 from ._errors import InputError as InputError
 from .analysis import Box as Box
 from .analysis import Grid as Grid

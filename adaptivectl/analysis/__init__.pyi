@@ -1,4 +1,8 @@
 from ._plan import Plan as Plan
+from ._plan import as_starts as as_starts
+from ._plan import check_loop as check_loop
+from ._plan import column_for as column_for
+from ._plan import make_trial as make_trial
 from ._simulate import Run as Run
 from ._simulate import simulate as simulate
 from ._starts import Box as Box

@@ -40,7 +40,9 @@ def default_escape(loop: ClosedLoop, columns: Sequence[Column], rows: Any) -> An
     traced = any(isinstance(v, jax.core.Tracer) for v in (rows, start))
     xp: Any = jnp if traced else np
     offsets = np.cumsum([0, *(column.size for column in columns)])
-    given = {c.index: rows[:, k] for c, k in zip(columns, offsets, strict=False) if c.kind == "state"}
+    given = {
+        c.index: rows[:, k] for c, k in zip(columns, offsets, strict=False) if c.kind == "state"
+    }
     squares = sum(given.get(i, value) ** 2 for i, value in enumerate(xp.asarray(start)))
     escape = _ESCAPE_FACTOR * xp.sqrt(xp.maximum(1.0, xp.max(squares)))
     return jax.lax.stop_gradient(escape) if traced else escape
@@ -164,4 +166,6 @@ class Plan:
     def trial(self, metrics: Any, *, t1: Any, tolerance: Any, escape: Any) -> Trial:
         if escape is None:
             escape = default_escape(self.loop, self.columns[len(self.over) :], self._extremes)
-        return make_trial(self.loop, self.columns, metrics, t1=t1, tolerance=tolerance, escape=escape)
+        return make_trial(
+            self.loop, self.columns, metrics, t1=t1, tolerance=tolerance, escape=escape
+        )

@@ -97,7 +97,11 @@ def _start_row(loop: ClosedLoop, x0: Any) -> tuple[list[Any], Any]:
     names = loop.plant.state_names
     if x0 is None or isinstance(x0, Mapping):
         names, x0 = tuple(x0 or {}), list((x0 or {}).values())
-    row = jnp.atleast_1d(jnp.asarray(x0, float)) if _is_traced(x0) else np.atleast_1d(numbers("x0", x0))
+    row = (
+        jnp.atleast_1d(jnp.asarray(x0, float))
+        if _is_traced(x0)
+        else np.atleast_1d(numbers("x0", x0))
+    )
     check_shape("x0", row, (len(names),), why=f"one number for each of {tuple(names)}")
     return [column_for(loop, name) for name in names], row
 
@@ -111,7 +115,9 @@ def _saved_times(ts: Any, t1: Any) -> Any:
     if times.ndim != 1 or not times.size or (np.diff(times) < 0).any():
         raise InputError(f"ts is {ts!r}. Give a list of times in increasing order.")
     if times[0] < 0 or times[-1] > t1 * (1 + 1e-12):
-        raise InputError(f"ts runs from {times[0]:g} to {times[-1]:g}. Keep it from 0 to t1 = {t1:g}.")
+        raise InputError(
+            f"ts runs from {times[0]:g} to {times[-1]:g}. Keep it from 0 to t1 = {t1:g}."
+        )
     return np.minimum(times, t1)
 
 

@@ -73,7 +73,10 @@ class Module:
     def routine(self, routine: Routine) -> tuple[str, int]:
         """Its name, and the first of the scratch cells for its parameters and then its results."""
         if routine not in self._routines:
-            name, first = self._routines[routine] = f"routine{len(self._routines)}", self.scratch_cells
+            name, first = self._routines[routine] = (
+                f"routine{len(self._routines)}",
+                self.scratch_cells,
+            )
             self.scratch_cells += len(routine.parameters) + len(routine.results)
             body = Function(self, Level.STEP)
             body.places |= {p: ("%scratch", first + k) for k, p in enumerate(routine.parameters)}
@@ -145,7 +148,9 @@ class Function:
             value = self.emit(f"bitcast {self.typed(node)} to {integer}")
         if integer != cells:
             value = self.emit(f"zext {integer} {value} to {cells}")
-        self._lines.append(f"store {cells} {value}, {self._address(base, cell * self.width)}, align 8")
+        self._lines.append(
+            f"store {cells} {value}, {self._address(base, cell * self.width)}, align 8"
+        )
 
     def any(self, mask: str) -> str:
         bits = self.emit(f"bitcast {self.vector('i1')} {mask} to i{self.width}")
@@ -194,7 +199,9 @@ class Function:
             return self.emit(f"{instruction} {self.typed(a)}, {self.value(b)}")
         if op == "neg":
             negate = f"fneg {self.typed(a)}"
-            return self.emit(negate if floating else f"sub {self.typed(a.like(0))}, {self.value(a)}")
+            return self.emit(
+                negate if floating else f"sub {self.typed(a.like(0))}, {self.value(a)}"
+            )
         if op == "abs" and not floating:
             return self._intrinsic("abs", node, [self.typed(a), "i1 0"])
         if op in _INTRINSICS:
@@ -213,7 +220,9 @@ class Function:
 
     def _intrinsic(self, name: str, node: Node, arguments: list[str]) -> str:
         suffix = f"v{self.width}{'f' if node.dtype.kind == 'f' else 'i'}{_bits(node.dtype)}"
-        return self._call_declared(f"llvm.{name}.{suffix}", self.vector(_scalar(node.dtype)), arguments)
+        return self._call_declared(
+            f"llvm.{name}.{suffix}", self.vector(_scalar(node.dtype)), arguments
+        )
 
     def _lookup(self, node: Node) -> str:
         if self.level == Level.SHARED:
@@ -240,16 +249,24 @@ class Function:
             f"rare{here}:",
         ]
         exact = self.emit(f"call {doubles} @{self._by_lane(node)}({', '.join(operands)})")
-        patched = self.emit(f"select {self.vector('i1')} {mask}, {doubles} {exact}, {doubles} {usual}")
+        patched = self.emit(
+            f"select {self.vector('i1')} {mask}, {doubles} {exact}, {doubles} {usual}"
+        )
         self._lines += [f"br label %after{here}", f"after{here}:"]
         return self.emit(f"phi {doubles} [{usual}, %{before}], [{patched}, %rare{here}]")
 
     def _by_lane(self, node: Node) -> str:
-        name, doubles, count = f"{node.data}.{self.width}", self.vector("double"), len(node.args) - 2
+        name, doubles, count = (
+            f"{node.data}.{self.width}",
+            self.vector("double"),
+            len(node.args) - 2,
+        )
         each = Function(self.module, self.level)
         result = "poison"
         for lane in range(self.width if name not in self.module.definitions else 0):
-            picked = [each.emit(f"extractelement {doubles} %x{k}, i32 {lane}") for k in range(count)]
+            picked = [
+                each.emit(f"extractelement {doubles} %x{k}, i32 {lane}") for k in range(count)
+            ]
             value = each._call_declared(node.data, "double", [f"double {p}" for p in picked])
             result = each.emit(f"insertelement {doubles} {result}, double {value}, i32 {lane}")
         parameters = ", ".join(f"{doubles} %x{k}" for k in range(count))

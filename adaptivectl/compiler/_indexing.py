@@ -34,7 +34,9 @@ def _read(array: Any, index: Sequence[Node]) -> Node:
     return chosen
 
 
-def _write(array: np.ndarray, index: Sequence[Node], valid: Node, change: Callable[..., Node]) -> None:
+def _write(
+    array: np.ndarray, index: Sequence[Node], valid: Node, change: Callable[..., Node]
+) -> None:
     ranges = [
         [int(i.data)] if i.is_constant else range(size)
         for i, size in zip(index, array.shape, strict=True)

@@ -123,7 +123,9 @@ def _registers_per_value(state_size: int) -> int:
     only spill more.
     """
     import os
-    if "REGS" in os.environ: return int(os.environ["REGS"])
+
+    if "REGS" in os.environ:
+        return int(os.environ["REGS"])
     return 4 if state_size <= 48 else 2 if state_size <= 120 else 1
 
 
@@ -135,7 +137,9 @@ def _to_cells(array: np.ndarray) -> np.ndarray:
 class Kernel:
     """An iteration in native code. Raises `Unsupported` for what the compiler cannot take."""
 
-    def __init__(self, iteration: Iteration, row: jax.ShapeDtypeStruct, target: Target | None = None):
+    def __init__(
+        self, iteration: Iteration, row: jax.ShapeDtypeStruct, target: Target | None = None
+    ):
         target = target or host()
         program = Program(iteration, row, target)
         self.width, self.row_type = program.width, row.dtype

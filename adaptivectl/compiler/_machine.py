@@ -24,7 +24,7 @@ class Target(NamedTuple):
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()
         return llvm.Target.from_triple(self.triple).create_target_machine(
-            cpu=self.cpu, features=self.features, opt=2, reloc="pic", codemodel="small"
+            cpu=self.cpu, features=self.features, opt=2, jit=True
         )
 
 
@@ -47,8 +47,7 @@ class Library:
 
     def __init__(self, code: bytes, target: Target) -> None:
         machine = target.machine()
-        # llvmlite's memory manager keeps code beside its constants, as the small model needs.
-        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine, use_lmm=True)
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
 

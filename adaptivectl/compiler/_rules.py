@@ -255,7 +255,9 @@ def along(axes: Sequence[int], x: np.ndarray, function: Callable[[Any], Any]) ->
 
 def _reduction(combine: Callable[[Node, Node], Node], empty: Any) -> Rule:
     # The value of an empty reduction is a plain number, which the caller gives its type.
-    return lambda _, x, *, axes, **__: along(axes, x, lambda v: fold(combine, v) if v.size else empty)
+    return lambda _, x, *, axes, **__: along(
+        axes, x, lambda v: fold(combine, v) if v.size else empty
+    )
 
 
 def _cumulative(combine: Callable[[Node, Node], Node]) -> Rule:

@@ -67,9 +67,9 @@ class Xla:
         with jax.default_matmul_precision("highest"):
             self.traced = jax.jit(lambda a, *rows: program(eqx.combine(a, rest), *rows))
             self._compiled = [
-                self.traced.lower(*jax.device_put((arrays, self._empty, np.int32(0)), device)).compile(
-                    {"xla_cpu_prefer_vector_width": 512} if device.platform == "cpu" else {}
-                )
+                self.traced.lower(
+                    *jax.device_put((arrays, self._empty, np.int32(0)), device)
+                ).compile({"xla_cpu_prefer_vector_width": 512} if device.platform == "cpu" else {})
                 for device in devices
             ]
         self._devices = devices

@@ -7,10 +7,11 @@ import diffrax
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, PyTree
 
 from ._guard import Guarded
-from ._supervision import LONGEST_STEP, Accuracy, Watch
+from ._supervision import LONGEST_STEP, Accuracy, Watch, squared_stiffness
 from ._system import Ending, Leg, Point, Reason, System, choose, first_point, greater, lesser
 
 _CHECKPOINTS = 128
@@ -159,7 +160,17 @@ class _Stepper(diffrax.AbstractAdaptiveSolver):
         )
         local = self.solver.interpolation_cls(t0=t0, t1=t1, **info)
         end = leg.conclude(y0, t0, t1, y1, lambda f: local.evaluate(t0 + f * (t1 - t0)))
-        return end, error, {"info": info, "memory": y0.memory, "end": end}, solver_state, result
+        dense_info = {"info": info, "memory": y0.memory, "end": end}
+        return end, (error, self._stiffness(info)), dense_info, solver_state, result
+
+    def _stiffness(self, info: Any) -> Array:
+        if not isinstance(self.solver, diffrax.Tsit5 | diffrax.Dopri5):
+            # With no estimate, only an implicit solver is known not to be held back.
+            return jnp.float32(not isinstance(self.solver, diffrax.AbstractImplicitSolver))
+        *_, before, last = self.solver.tableau.a_lower
+        k = jax.lax.stop_gradient(info["k"])
+        state_change = jnp.asarray(last - np.append(before, 0), k.dtype) @ k[:-1]
+        return squared_stiffness(jnp.ones((), k.dtype), k[-1] - k[-2], state_change)
 
 
 class _Control(NamedTuple):
@@ -186,7 +197,15 @@ class _Controller(diffrax.AbstractAdaptiveStepSizeController):
         return self
 
     def init(
-        self, terms: Any, t0: Any, t1: Any, y0: Any, dt0: Any, args: Any, func: Any, error_order: Any
+        self,
+        terms: Any,
+        t0: Any,
+        t1: Any,
+        y0: Any,
+        dt0: Any,
+        args: Any,
+        func: Any,
+        error_order: Any,
     ) -> Any:
         step = 1e-6 * jax.lax.stop_gradient(t1)
         _, pid = self._pid.init(terms, t0, t1, y0.y, step, args, func, error_order)
@@ -205,7 +224,7 @@ class _Controller(diffrax.AbstractAdaptiveStepSizeController):
         controller_state: Any,
     ) -> Any:
         pid, last_step, watch = controller_state
-        tried, before, after, error = jax.lax.stop_gradient(
+        tried, before, after, (error, stiffness) = jax.lax.stop_gradient(
             (t1 - t0, y0.y, y1_candidate.y, y_error)
         )
         horizon = jax.lax.stop_gradient(args.t1)
@@ -223,7 +242,8 @@ class _Controller(diffrax.AbstractAdaptiveStepSizeController):
             self.accuracy,
             t=jax.lax.stop_gradient(t),
             t1=horizon,
-            advance=jnp.where(keep, tried, 0),
+            accepted=keep,
+            idle=self.accuracy.is_idle(before, after, stiffness),
             next_step=step,
             finite=jnp.isfinite(error).all(),
             verdict=args.check(self.unravel(point.y), point.tally),

@@ -51,7 +51,9 @@ class Guarded(System):
         """The tangent of `function(system, *primals)`. It is never itself differentiated."""
         arrays, rest = eqx.partition(self.system, eqx.is_inexact_array)
         system = eqx.combine(jax.lax.stop_gradient(arrays), rest)
-        primals, tangents = zip((system, self.direction), *jax.lax.stop_gradient(pairs), strict=True)
+        primals, tangents = zip(
+            (system, self.direction), *jax.lax.stop_gradient(pairs), strict=True
+        )
         values, pushed = eqx.filter_jvp(function, primals, tangents)
         return jax.tree.map(
             _finite_or_zero,

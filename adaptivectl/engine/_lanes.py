@@ -28,6 +28,8 @@ _LOG2_SHRINK, _LOG2_GROW = -2.5, 3.0
 _STIFF_STEPS_FREE = 1000
 _STIFF_STEPS_FOR_WHOLE_RUN = 2000
 _STIFF_STATES = 8
+# Accuracy alone keeps step * eigenvalue far below this; stability holds it near 3.5.
+_STIFF_STEP = 2.0
 
 
 class _Position(NamedTuple):
@@ -81,7 +83,7 @@ class Lanes(eqx.Module):
         finite = jnp.isfinite(point.y).all() & jnp.isfinite(rate).all()
         reason = jnp.where((reason == 0) & ~finite, jnp.int32(Reason.NAN), reason)
 
-        size, speed = (self._mean_square(v, point.y, point.y) for v in (point.y, rate))
+        size, speed = (self.accuracy.mean_square(v, point.y, point.y) for v in (point.y, rate))
         step = 0.01 * jnp.sqrt(greater(size, 1e4) / speed)
         step = jnp.clip(step, 1e-12 * system.t1, 1e-3 * system.t1)
         return _Lane(position, tangents, step, jnp.float32(0), t, Watch.start(reason, t.dtype))
@@ -97,14 +99,16 @@ class Lanes(eqx.Module):
             attempt = self.method.attempt(field, t, t_next - t, point.y, rate)
             point = leg.conclude(point, t, t_next, attempt.y, attempt.dense)
             rate = rate if self.system.has_breaks else attempt.rate
-            return _Position(t_next, point, rate), attempt.error, attempt.stiff
+            return _Position(t_next, point, rate), attempt.error, attempt.squared_stiffness
 
         old = lane.position
-        (new, error, stiff), tangents = self._differentiate(advance, row, old, lane.tangents)
-        error = self._mean_square(error, old.point.y, new.point.y)
+        (new, error, stiffness), tangents = self._differentiate(advance, row, old, lane.tangents)
+        error = self.accuracy.mean_square(error, old.point.y, new.point.y)
         if lane.tangents is not None:
             tangents, drift, _ = tangents
-            drift = jax.vmap(self._mean_square)(drift, lane.tangents.point.y, tangents.point.y)
+            drift = jax.vmap(self.accuracy.mean_square)(
+                drift, lane.tangents.point.y, tangents.point.y
+            )
             error = jnp.maximum(error, drift.max())
 
         system = self.system.bind(row)
@@ -118,12 +122,15 @@ class Lanes(eqx.Module):
             self.accuracy,
             t=position.t,
             t1=system.t1,
-            advance=advanced,
+            accepted=accepted,
+            idle=self.accuracy.is_idle(old.point.y, new.point.y, stiffness),
             next_step=step,
             finite=error < jnp.inf,
             verdict=system.check(self._unravel(new.point.y), new.point.tally),
         )
-        stiff = jnp.where(stiff, min(1.0, _STIFF_STATES / old.rate.size) ** 2, 0.0)
+        stiff = jnp.where(
+            stiffness > _STIFF_STEP**2, min(1.0, _STIFF_STATES / old.rate.size) ** 2, 0
+        )
         excess = lane.stiff_steps + stiff - advanced * (_STIFF_STEPS_FOR_WHOLE_RUN / system.t1)
         return _Lane(position, tangents, step, log_error, greater(excess, 0.0), watch)
 
@@ -154,10 +161,6 @@ class Lanes(eqx.Module):
     def _unravel(self, y: Array) -> PyTree:
         shapes, _ = eqx.filter_eval_shape(_initial, self.system)
         return ravel_pytree(jax.tree.map(jnp.zeros_like, shapes))[1](y)
-
-    def _mean_square(self, error: Array, y0: Array, y1: Array) -> Array:
-        scale = self.accuracy.atol + self.accuracy.rtol * greater(jnp.abs(y0), jnp.abs(y1))
-        return jnp.sum((error / scale) ** 2) * (1 / error.size)
 
     def _next_step(self, lane: _Lane, tried: Array, error: Array) -> tuple[Array, Array]:
         accepted = error <= 1

@@ -21,11 +21,14 @@ _FREE_STEPS = 1e6
 _STEPS_FOR_WHOLE_RUN = 1e9
 _MOST_STEPS = 2**31 - 1
 
-# Chattering shows as steps that keep being rejected while time stands still. Each rejection
-# adds one to a debt, which accepted steps and elapsed time pay off.
-_DEBT_PAID_BY_STEP = 0.1
-_DEBT_PAID_BY_WHOLE_RUN = 1e5
-_MOST_DEBT = 1000
+# Chattering shows as tiny steps that get nowhere: rejected, or moving the state by only a few
+# tolerances although stability is not what holds them back. Each adds one to a debt, which
+# useful steps and elapsed time pay off.
+_IDLE_TOLERANCES = 30
+_IDLE_STIFFNESS = 0.1
+_DEBT_PAID_BY_STEP = 0.2
+_DEBT_PAID_BY_WHOLE_RUN = 3e5
+_MOST_DEBT = 2000
 
 
 def positive_scalar(name: str, value: Any, *, finite: bool = True) -> Any:
@@ -57,6 +60,15 @@ class Accuracy(eqx.Module):
         rtol, atol = positive_scalar("rtol", rtol), positive_scalar("atol", atol)
         return cls(rtol, atol, solver, *np.array(budget))
 
+    def mean_square(self, change: Array, y0: Array, y1: Array) -> Array:
+        """The squared size of a change, in tolerances."""
+        weight = 1 / (self.atol + self.rtol * greater(jnp.abs(y0), jnp.abs(y1)))
+        return jnp.sum((change * weight) ** 2) * (1 / change.size)
+
+    def is_idle(self, y0: Array, y1: Array, squared_stiffness: Array) -> Array:
+        still = self.mean_square(y1 - y0, y0, y1) < _IDLE_TOLERANCES**2
+        return still & ~(squared_stiffness > _IDLE_STIFFNESS**2)
+
     def check_attainable(self, dtype: Any) -> None:
         least = 4 * float(np.finfo(dtype).eps)
         if not isinstance(self.rtol, jax.core.Tracer) and self.rtol < least:
@@ -64,6 +76,14 @@ class Accuracy(eqx.Module):
                 f"rtol is {self.rtol:g}, which {np.dtype(dtype).name} cannot meet. "
                 f"Give {least:.1e} or more" + (", or use float64." if least > 1e-10 else ".")
             )
+
+
+def squared_stiffness(step: Array, rate_change: Array, state_change: Array) -> Array:
+    """The square of the step times the fastest eigenvalue, from the differences between the
+    step's last two stages (Hairer and Wanner, Solving ODEs II, section IV.2).
+    """
+    tiny = jnp.finfo(state_change.dtype).tiny
+    return step**2 * jnp.sum(rate_change**2) / (jnp.sum(state_change**2) + tiny)
 
 
 class Watch(NamedTuple):
@@ -83,20 +103,20 @@ class Watch(NamedTuple):
         *,
         t: Array,
         t1: Array,
-        advance: Array,
+        accepted: Array,
+        idle: Array,
         next_step: Array,
         finite: Array,
         verdict: Array,
     ) -> "Watch":
         """The watch once a step has been tried.
 
-        **Arguments:** `t`, the time reached; `advance`, the length of the step, or zero if it
-        was rejected; `finite`, whether its error was; `verdict`, the system's own check.
+        **Arguments:** `t`, the time reached; `finite`, whether the step's error was;
+        `verdict`, the system's own check.
         """
         steps = self.steps + 1
-        accepted = advance > 0
-        paid = _DEBT_PAID_BY_STEP + advance * (_DEBT_PAID_BY_WHOLE_RUN / t1)
-        debt = greater(self.debt + jnp.where(accepted, -paid, 1.0), 0.0)
+        debt = self.debt + jnp.where(accepted & ~idle, -_DEBT_PAID_BY_STEP, 1.0)
+        debt = greater(debt - next_step * (_DEBT_PAID_BY_WHOLE_RUN / t1), 0.0)
         limits = jnp.finfo(t.dtype)
         stuck = next_step <= limits.eps * t + limits.eps**4 * t1
         allowed = accuracy.free_steps + t * (accuracy.steps_for_whole_run / t1)

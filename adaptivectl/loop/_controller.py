@@ -86,7 +86,9 @@ class Controller(Part):
 
 def as_state(tree: PyTree) -> PyTree:
     """`tree` with each number or list of numbers as a floating array."""
-    return jax.tree.map(lambda v: jnp.asarray(v, float), tree, is_leaf=lambda v: isinstance(v, list))
+    return jax.tree.map(
+        lambda v: jnp.asarray(v, float), tree, is_leaf=lambda v: isinstance(v, list)
+    )
 
 
 def shaped_like(label: str, tree: PyTree, state: PyTree) -> PyTree:

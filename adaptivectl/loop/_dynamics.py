@@ -105,7 +105,10 @@ class Dynamics(NamedTuple):
         else:
             controller_state = held.sampled.state
             action = Action(held.sampled.queue[0], None, held.sampled.signals)
-            demand, position = hardware.demand(held.arrived.command), self._position(t, held.arrived)
+            demand, position = (
+                hardware.demand(held.arrived.command),
+                self._position(t, held.arrived),
+            )
         slew = None
         if state.actuator is not None:
             position, slew = state.actuator, hardware.lag_rate(demand, state.actuator)
@@ -117,14 +120,18 @@ class Dynamics(NamedTuple):
             signals["reference"] = self.loop.reference(t)
         if self.loop.disturbance is not None:
             push = signals["disturbance"] = self.loop.disturbance(t)
-            check_shape("disturbance", push, u.shape, why="one number for each of the plant's inputs")
+            check_shape(
+                "disturbance", push, u.shape, why="one number for each of the plant's inputs"
+            )
             total = u + push
         signals |= {k: jnp.asarray(v, float) for k, v in plant.signals(t, state.x, total).items()}
         if clashes := set(action.signals) & {"error", "command", "state", "input", "output"}:
             raise InputError(f"The signal name {min(clashes)!r} is taken. Give yours another.")
         rate = _vector(plant, "dynamics", plant.dynamics(t, state.x, total), "state")
         names = Names(*map(tuple, (plant.state_names, plant.input_names, plant.output_names)))
-        seen = Snapshot(t, state.x, u, outputs, controller_state, {**signals, **action.signals}, names)
+        seen = Snapshot(
+            t, state.x, u, outputs, controller_state, {**signals, **action.signals}, names
+        )
         return State(rate, action.rate, slew), seen
 
     def next_break(self, t: Array, held: Held | None) -> Array | None:
@@ -189,7 +196,9 @@ class Dynamics(NamedTuple):
             following = controller.next_state(t, seen, state, self._reference, period)
             following = shaped_like(f"{type(controller).__name__}.next_state", following, state)
         queue = jnp.concatenate([action.u[None], last.queue[:-1]])
-        return _Sampled(last.count + 1, state, following, {"measured": seen, **action.signals}, queue)
+        return _Sampled(
+            last.count + 1, state, following, {"measured": seen, **action.signals}, queue
+        )
 
     def _arrival_time(self, last: _Arrived) -> Array:
         return last.count * self.loop.hardware.sample_time + self.loop.hardware.delay  # type: ignore[no-any-return]

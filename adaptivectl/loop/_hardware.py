@@ -121,7 +121,9 @@ class Hardware(Part):
 
     def lag_rate(self, demand: Array, position: Array) -> Array:
         rate = (demand - position) / self.lag
-        return rate if self.rate_limit is None else jnp.clip(rate, -self.rate_limit, self.rate_limit)
+        return (
+            rate if self.rate_limit is None else jnp.clip(rate, -self.rate_limit, self.rate_limit)
+        )
 
     def ramp(self, demand: Array, origin: Array, elapsed: Array) -> Array:
         """The position of an actuator with a rate limit and no lag, while its demand is held."""

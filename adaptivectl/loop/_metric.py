@@ -82,7 +82,9 @@ class WeightedSum(Metric):
         return tuple(term.start(now) for term in self.terms)
 
     def observe(self, tally: PyTree, step: Interval, t1: Array) -> PyTree:
-        return tuple(term.observe(own, step, t1) for term, own in zip(self.terms, tally, strict=True))
+        return tuple(
+            term.observe(own, step, t1) for term, own in zip(self.terms, tally, strict=True)
+        )
 
     def value(self, integral: PyTree, tally: PyTree) -> Array:
         parts = zip(self.weights, self.terms, integral, tally, strict=True)

@@ -25,7 +25,9 @@ class _Slot(NamedTuple):
     kind: str | None
 
 
-def _slots(node: Any, path: str = "", keys: tuple[Any, ...] = (), kind: Any = None) -> Iterator[Any]:
+def _slots(
+    node: Any, path: str = "", keys: tuple[Any, ...] = (), kind: Any = None
+) -> Iterator[Any]:
     if dataclasses.is_dataclass(node):
         for field in dataclasses.fields(node):
             child, name = getattr(node, field.name), f"{path}.{field.name}".lstrip(".")
@@ -84,7 +86,7 @@ def parameter(tree: Any, path: str) -> Any:
 
 
 def parameter_sign(tree: Any, path: str) -> str | None:
-    """"Positive" or "NonNegative", if the field at `path` is annotated so."""
+    """ "Positive" or "NonNegative", if the field at `path` is annotated so."""
     kind = _find(tree, path)[0].kind
     return None if kind == "Real" else kind
 

@@ -19,7 +19,9 @@ Positive = Annotated[Any, "Positive"]
 NonNegative = Annotated[Any, "NonNegative"]
 
 _DECLARED = re.compile(r"\b(Real|Positive|NonNegative)\b")
-_STRUCTURAL = re.compile(r"(<class '|tuple\[)?(int|str|bool)('>|, \.\.\.\])?( \| None)?|.*Literal\[.*")
+_STRUCTURAL = re.compile(
+    r"(<class '|tuple\[)?(int|str|bool)('>|, \.\.\.\])?( \| None)?|.*Literal\[.*"
+)
 
 
 class Part(eqx.Module):

@@ -144,7 +144,9 @@ class Trial(System):
         return _Tally(Crossing.none(now.t, now.t), self._margins(now), tallies)
 
     def observe(self, tally: _Tally, span: Span) -> _Tally:
-        step = Interval(span.t0, span.t1, _remembered(lambda f: self.sample(*span.at(f), span.memory)))
+        step = Interval(
+            span.t0, span.t1, _remembered(lambda f: self.sample(*span.at(f), span.memory))
+        )
         square = Cubic.through(lambda fraction: jnp.sum(step.at(fraction)["error"] ** 2))
         outside = tally.outside.keep_last(square.shifted(-(self.tolerance**2)), step)
         margin = tally.least_margin

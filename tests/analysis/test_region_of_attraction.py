@@ -99,10 +99,13 @@ def test_nan_fails_promptly_and_alone(engine):
     assert roa["steps"].max() < 3000
 
 
-@pytest.mark.parametrize("surface", [0.0, 0.3])
-def test_chattering_is_named(engine, surface):
-    loop = autonomous(lambda x: -jnp.sign(x - surface))
-    roa = ac.region_of_attraction(loop, [[1.0]], t1=10, engine=engine)
+@pytest.mark.parametrize(
+    ("field", "start"),
+    [(lambda x: -jnp.sign(x), [1]), (lambda x: jnp.array([x[1], -jnp.sign(x.sum())]), [1, 0])],
+    ids=["first order", "sliding mode"],
+)
+def test_chattering_is_named(engine, field, start):
+    roa = ac.region_of_attraction(autonomous(field, len(start)), [start], t1=3, engine=engine)
     assert roa["reason"].item() == Reason.CHATTERING
     assert roa["steps"].item() < 50_000
 
@@ -110,15 +113,26 @@ def test_chattering_is_named(engine, surface):
 def test_step_limit_is_labelled_and_a_long_run_is_not_cut(engine):
     loop = ac.ClosedLoop(SecondOrder(damping=0))
     capped = ac.region_of_attraction(loop, [[1, 0]], t1=1e3, max_steps=50, engine=engine)
-    assert (capped["outcome"].item(), capped["reason"].item()) == (Outcome.FAILED, Reason.STEP_LIMIT)
-    long = ac.region_of_attraction(loop, [[1, 0]], t1=5e4, engine=engine)
-    assert long["reason"].item() == Reason.NONE
-    assert long["steps"].item() > 100_000
+    assert (capped["outcome"].item(), capped["reason"].item()) == (
+        Outcome.FAILED,
+        Reason.STEP_LIMIT,
+    )
+    t1 = 5e4 if engine == "xla" else 1e6
+    long = ac.region_of_attraction(
+        loop, [1, 0], t1=t1, over={"plant.damping": [0, 0.01]}, engine=engine
+    )
+    assert (long["reason"] == Reason.NONE).all()
+    assert long["steps"].max() > 2 * t1
 
 
 def test_a_start_gives_the_same_alone_and_in_a_batch(chain, engine):
     starts = np.random.default_rng(0).uniform(-3, 3, (150, 3))
-    options = {"t1": 60, "escape": 50, "metrics": {"effort": ac.metrics.itse("u")}, "engine": engine}
+    options = {
+        "t1": 60,
+        "escape": 50,
+        "metrics": {"effort": ac.metrics.itse("u")},
+        "engine": engine,
+    }
     together = ac.sweep(chain, starts, threads=2, **options)
     for index in (0, 7, 77, 149):
         alone = ac.sweep(chain, starts[[index]], threads=1, **options)
@@ -152,7 +166,9 @@ def test_engines_agree_on_random_loops(seed):
     metrics = {"cost": ac.metrics.iae("u"), "peak": ac.metrics.peak("p")}
     starts = random.normal(size=(12, 3))
     reference, *others = (
-        ac.sweep(loop, starts, t1=8, metrics=metrics, tolerance=0.05, rtol=1e-9, atol=1e-11, engine=e)
+        ac.sweep(
+            loop, starts, t1=8, metrics=metrics, tolerance=0.05, rtol=1e-9, atol=1e-11, engine=e
+        )
         for e in ("diffrax", "native", "xla")
     )
     for table in others:
@@ -166,7 +182,9 @@ def test_new_gain_grid_or_tolerance_compiles_nothing(chain, engine, monkeypatch)
         loop = chain.with_parameters({"controller.eta": 5.0 + k})
         grid = ac.Grid(x1=np.linspace(-1, k, 3 + 40 * k), x2=[0, 1])
         options = {"tolerance": 1e-3 / (k + 1), "rtol": 1e-6 / (k + 1), "engine": engine}
-        ac.region_of_attraction(loop, grid, t1=10 + k, over={"controller.c[0]": [1] * (k + 1)}, **options)
+        ac.region_of_attraction(
+            loop, grid, t1=10 + k, over={"controller.c[0]": [1] * (k + 1)}, **options
+        )
 
     run(0)
     compiled = []
@@ -224,7 +242,9 @@ def test_limits_and_angles(engine):
     grazing = ac.Grid(position=[-0.9999, -1.0001])
     roa = ac.region_of_attraction(ac.ClosedLoop(Rotor(damping=0)), grazing, t1=3, engine=engine)
     assert roa["reason"].values.tolist() == [Reason.NONE, Reason.LIMIT]
-    turned = ac.region_of_attraction(ac.ClosedLoop(Pendulum()), [[13, 0]], t1=30, escape=5, engine=engine)
+    turned = ac.region_of_attraction(
+        ac.ClosedLoop(Pendulum()), [[13, 0]], t1=30, escape=5, engine=engine
+    )
     assert turned["outcome"].item() == Outcome.CONVERGED
 
 

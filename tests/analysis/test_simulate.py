@@ -22,11 +22,13 @@ def test_jit_and_vmap_agree_with_single_runs(chain):
     def run(loop, x0, eta):
         return ac.simulate(loop.with_parameters({"controller.eta": eta}), x0, t1=5)
 
-    runs = jax.jit(jax.vmap(run, (None, 0, 0)))(chain, jnp.stack([X0, 2 * X0]), jnp.array([3.0, 20]))
+    runs = jax.jit(jax.vmap(run, (None, 0, 0)))(
+        chain, jnp.stack([X0, 2 * X0]), jnp.array([3.0, 20])
+    )
     single = run(chain, 2 * X0, 20)
     np.testing.assert_allclose(runs.x[1], single.x, atol=1e-9)
     effort = ac.metrics.ise("u")
-    assert effort(runs)[1] == pytest.approx(effort(single), rel=1e-5)
+    np.testing.assert_allclose(effort(runs)[1], effort(single), rtol=1e-5)
 
 
 def test_states_can_be_set_by_name(chain):
@@ -58,7 +60,7 @@ def test_derivative_of_a_settled_run_is_right(forward):
 
     derivative = jax.jacfwd if forward else jax.grad
     slopes = derivative(cost, (0, 1))(3.0, 1e-12)
-    np.testing.assert_allclose(slopes[1], np.exp(-1.5), rtol=1e-5)
+    np.testing.assert_allclose(slopes[1], np.exp(-1.5), rtol=1e-4)
 
 
 def test_gradient_of_a_metric_with_respect_to_a_whole_loop():

@@ -76,8 +76,7 @@ def assert_within_ulps(actual, expected, ulps):
 
 @pytest.mark.parametrize(
     "name",
-    "exp expm1 exp2 log log1p cbrt sin cos tan arcsin arccos arctan sinh cosh tanh arcsinh "
-    "arccosh arctanh sqrt floor ceil round".split(),
+    ["exp", "expm1", "exp2", "log", "log1p", "cbrt", "sin", "cos", "tan", "arcsin", "arccos", "arctan", "sinh", "cosh", "tanh", "arcsinh", "arccosh", "arctanh", "sqrt", "floor", "ceil", "round"],
 )
 def test_elementary_function_is_within_four_ulps_of_numpy(name):
     x = whole_range(0)
@@ -149,7 +148,9 @@ OTHER = {
     "cond": lambda x: jax.lax.cond(x[0] > 0, jnp.sin, jnp.cos, x),
     "switch": lambda x: jax.lax.switch(jnp.argmin(x), [jnp.sin, jnp.cos, jnp.exp], x),
     "moving index": lambda x: x.at[jnp.argmax(x)].add(x[jnp.argmin(x)]) + x[jnp.argsort(x)],
-    "rounding": lambda x: jnp.mod(x, 0.7) + jnp.floor(x) + (3 * x).astype(int) // 2 + x.astype(int) % 3,
+    "rounding": lambda x: (
+        jnp.mod(x, 0.7) + jnp.floor(x) + (3 * x).astype(int) // 2 + x.astype(int) % 3
+    ),
     "interpolation": lambda x: jnp.interp(x, jnp.linspace(-1, 1, 20), jnp.arange(20.0) ** 2),
     "custom vjp": with_custom_vjp,
     "reverse mode": jax.grad(lambda x: jnp.linalg.solve(positive_definite(x), x)[1:].sum()),
@@ -172,7 +173,11 @@ def programs(draw):
 
     derive = draw(
         st.sampled_from(
-            [inner, lambda x: jax.jvp(inner, (x,), (x[::-1],))[1], lambda x: jax.jacfwd(inner)(x) @ x]
+            [
+                inner,
+                lambda x: jax.jvp(inner, (x,), (x[::-1],))[1],
+                lambda x: jax.jacfwd(inner)(x) @ x,
+            ]
         )
     )
     return lambda x: derive(x) + third(x) * last(x)
@@ -200,7 +205,9 @@ def test_threefry_gives_the_bits_of_jax():
 
 def test_nan_is_not_assumed_away():
     rows = np.array([[np.nan, 1.0], [1.0, np.nan], [np.inf, 1.0], [0.0, 1.0]])
-    assert_same_as_xla(lambda r: (jnp.maximum(*r), r.min(), jnp.isfinite(r), r[0].astype(int)), rows)
+    assert_same_as_xla(
+        lambda r: (jnp.maximum(*r), r.min(), jnp.isfinite(r), r[0].astype(int)), rows
+    )
 
 
 def test_unknown_primitive_is_named():

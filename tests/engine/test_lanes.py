@@ -22,7 +22,9 @@ from adaptivectl.engine._rosenbrock import Rosenbrock
 HAS_GPU = jax.default_backend() == "gpu"
 
 
-@pytest.mark.parametrize("method", [RungeKutta(diffrax.Tsit5()), Rosenbrock()], ids=["tsit5", "rodas"])
+@pytest.mark.parametrize(
+    "method", [RungeKutta(diffrax.Tsit5()), Rosenbrock()], ids=["tsit5", "rodas"]
+)
 def test_step_has_order_five_and_its_interpolant_order_four(method):
     def field(t, y):
         return jnp.cos(t) * y**2
@@ -47,10 +49,14 @@ def test_learning_rates_up_to_ten_thousand_match_lsoda(chain, engine):
 
     etas, start = [0.1, 10, 1e3, 1e4], [0.4, -0.2, 0.1]
     metrics = {"end": ac.metrics.final("x")}
-    table = ac.sweep(chain, start, t1=10, over={"controller.eta": etas}, metrics=metrics, engine=engine)
+    table = ac.sweep(
+        chain, start, t1=10, over={"controller.eta": etas}, metrics=metrics, engine=engine
+    )
     for eta, end in zip(etas, table["end"].values, strict=True):
         y0 = np.r_[start, np.zeros(4)]
-        exact = scipy.integrate.solve_ivp(field, (0, 10), y0, "LSODA", args=(eta,), rtol=1e-11, atol=1e-13)
+        exact = scipy.integrate.solve_ivp(
+            field, (0, 10), y0, "LSODA", args=(eta,), rtol=1e-11, atol=1e-13
+        )
         np.testing.assert_allclose(end[0], exact.y[:3, -1], rtol=1e-4, atol=1e-7)
     assert table.attrs["stiff_runs"] == 2
     assert table["steps"].max() < 500
@@ -79,7 +85,9 @@ def test_float32_ends_on_a_fast_oscillator(engine):
 def test_float32_labels_agree_with_float64(chain):
     starts = ac.Box(x1=(-3, 3), x2=(-3, 3), samples=2000)
     double = ac.region_of_attraction(chain, starts, t1=60, escape=50)
-    single = ac.region_of_attraction(chain, starts, t1=60, escape=50, precision="float32", rtol=1e-5)
+    single = ac.region_of_attraction(
+        chain, starts, t1=60, escape=50, precision="float32", rtol=1e-5
+    )
     assert single.attrs["path"] == "native"
     assert (single["outcome"] == double["outcome"]).mean() > 0.998
 
@@ -92,10 +100,16 @@ def test_batched_programs_lower_for_cuda_without_host_calls(chain, kind):
     accuracy = Accuracy.checked(1e-6, 1e-8, None, None)
     method = Rosenbrock() if kind == "stiff" else RungeKutta(diffrax.Tsit5())
     lanes = Lanes(trial, accuracy, method, (0,) * (kind == "derivatives"), True)
-    program = functools.partial(*((mapped_diffrax, True) if kind == "diffrax" else (refilled_lanes, 64)))
+    program = functools.partial(
+        *((mapped_diffrax, True) if kind == "diffrax" else (refilled_lanes, 64))
+    )
     arrays, rest = eqx.partition(lanes, eqx.is_array)
     traced = jax.jit(lambda a, *rows: program(eqx.combine(a, rest), *rows))
-    text = traced.trace(arrays, np.zeros((64, 3)), np.int32(5)).lower(lowering_platforms=("cuda",)).as_text()
+    text = (
+        traced.trace(arrays, np.zeros((64, 3)), np.int32(5))
+        .lower(lowering_platforms=("cuda",))
+        .as_text()
+    )
     assert "stablehlo.while" in text
     assert "callback" not in text
 

@@ -50,11 +50,15 @@ def test_the_controller_sees_only_the_outputs():
             return x[1:]
 
     damped = ac.simulate(ac.ClosedLoop(SpeedSensor(damping=0), StateFeedback([0.6])), [1, 0], t1=5)
-    np.testing.assert_allclose(damped.x, ac.simulate(ac.ClosedLoop(SecondOrder()), [1, 0], t1=5).x, atol=1e-6)
+    np.testing.assert_allclose(
+        damped.x, ac.simulate(ac.ClosedLoop(SecondOrder()), [1, 0], t1=5).x, atol=1e-6
+    )
 
 
 def test_reference_and_target_define_the_error(chain):
-    tracking = ac.ClosedLoop(chain.plant, chain.controller, reference=ac.waveforms.Step(0.5, time=1))
+    tracking = ac.ClosedLoop(
+        chain.plant, chain.controller, reference=ac.waveforms.Step(0.5, time=1)
+    )
     run = ac.simulate(tracking, t1=60)
     assert run.outcome == ac.Outcome.CONVERGED
     np.testing.assert_allclose(run.x[-1], [0.5, 0, 0], atol=1e-3)

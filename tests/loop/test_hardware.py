@@ -69,7 +69,9 @@ def test_sampled_linear_loop_equals_the_exact_discretisation(delay):
     run = ac.simulate(loop, [1, 0], ts=np.linspace(0, 4, 41), **tight)
     np.testing.assert_allclose(run.x, states, rtol=0, atol=1e-9)
     np.testing.assert_allclose(run["command"], -run.x @ gain.T, rtol=0, atol=1e-9)
-    np.testing.assert_allclose(ac.sweep(loop, [1, 0], metrics=END, **tight)["end"][0], states[-1], atol=1e-9)
+    np.testing.assert_allclose(
+        ac.sweep(loop, [1, 0], metrics=END, **tight)["end"][0], states[-1], atol=1e-9
+    )
 
 
 def test_sampled_chain_approaches_the_continuous_one_at_first_order(chain):
@@ -85,8 +87,12 @@ def test_noise_is_the_same_whatever_the_batch_or_engine(chain, engine):
     batch = ac.sweep(loop, starts, t1=2, metrics=END, engine=engine)
     alone = ac.sweep(loop, starts[[41]], t1=2, metrics=END, engine=engine, threads=1)
     xr.testing.assert_equal(alone, batch.isel(start=[41]))
-    np.testing.assert_allclose(alone["end"][0], ac.simulate(loop, starts[41], t1=2).x[-1], atol=1e-9)
-    reseeded = ac.sweep(loop.with_parameters({"hardware.seed": 1}), starts, t1=2, metrics=END, engine=engine)
+    np.testing.assert_allclose(
+        alone["end"][0], ac.simulate(loop, starts[41], t1=2).x[-1], atol=1e-9
+    )
+    reseeded = ac.sweep(
+        loop.with_parameters({"hardware.seed": 1}), starts, t1=2, metrics=END, engine=engine
+    )
     assert (reseeded["end"] != batch["end"]).all()
 
 

@@ -52,7 +52,11 @@ def test_metrics_of_a_decay_match_their_closed_forms(engine):
 
 
 def test_peaks_and_times_do_not_depend_on_steps_or_saved_times():
-    metrics = {"peak": m.peak("speed"), "travel": m.total_variation("position"), "rise": m.rise_time("position")}
+    metrics = {
+        "peak": m.peak("speed"),
+        "travel": m.total_variation("position"),
+        "rise": m.rise_time("position"),
+    }
     loop = ac.ClosedLoop(SecondOrder(damping=0))
     exact = {"peak": 1, "travel": 8, "rise": np.arccos(0.1) - np.arccos(0.9)}
     for rtol in (1e-6, 3e-7, 1e-9):

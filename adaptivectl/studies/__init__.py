@@ -1,0 +1,5 @@
+"""Study files, the shipped studies, and the comparison with each paper."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
