@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from ..adaptation import Modification, confined, modified_rate
 from ..loop import Action, Controller, Positive, Waveform, check_shape
 from ._state_feedback import deviation
 
@@ -16,11 +17,13 @@ class SingleNeuron(Controller):
 
     With a reference, x is measured from it. The signal "s" is the surface.
 
-    **Arguments:** `c`, one number for each state; `eta`, the learning rate.
+    **Arguments:** `c`, one number for each state; `eta`, the learning rate; `modifications` of the
+    weight law, whose error is s.
     """
 
     c: Positive
     eta: Positive
+    modifications: tuple[Modification, ...] = ()
 
     def __check_init__(self) -> None:
         check_shape("SingleNeuron's eta", self.eta, ())
@@ -34,4 +37,14 @@ class SingleNeuron(Controller):
         features = jnp.append(x, 1.0)
         u = jnp.tanh(jnp.sum(state * features))
         surface = jnp.sum(x * (1 / self.c)) + u
-        return Action(u, -self.eta * surface * (1 - u**2) * features, {"s": surface})
+        rate = -self.eta * surface * (1 - u**2) * features
+        rate = modified_rate(
+            self.modifications, rate, weights=state, error=surface, features=features
+        )
+        return Action(u, rate, {"s": surface})
+
+    def next_state(
+        self, t: Array, x: Array, state: Array, r: Waveform, sample_time: Array
+    ) -> Array:
+        stepped = super().next_state(t, x, state, r, sample_time)
+        return confined(self.modifications, stepped, weights=state)
