@@ -1,0 +1,75 @@
+"""Results as netCDF files. They hold only numbers and text, so opening one runs no code."""
+
+import os
+import uuid
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from .._errors import InputError
+
+FORMAT_VERSION = 1
+_VERSION_KEY = "adaptivectl_format"
+
+
+def write_atomically(
+    path: str | os.PathLike[str], content: bytes | memoryview | str, *, overwrite: bool = False
+) -> Path:
+    """Write a file whole or not at all, making its folder if need be."""
+    path = Path(path)
+    if path.exists() and not overwrite:
+        raise InputError(f"{path} exists. Give another name, or pass overwrite=True.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    return path
+
+
+def as_dataset(result: Any) -> xr.Dataset:
+    """Any result as a dataset. One that is not a dataset already has a `to_dataset` method."""
+    if isinstance(result, xr.Dataset):
+        return result
+    if not hasattr(result, "to_dataset"):
+        raise InputError(f"A {type(result).__name__} is not a result. Give what a verb returned.")
+    return result.to_dataset()  # type: ignore[no-any-return]
+
+
+def save(result: Any, path: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
+    """Write any verb's result as a netCDF-4 file, with a format version and all its attributes."""
+    dataset = as_dataset(result).drop_encoding().assign_attrs({_VERSION_KEY: FORMAT_VERSION})
+    for name in (*dataset.variables, *dataset.dims):
+        if "/" in str(name):
+            raise InputError(f"netCDF cannot hold the name {name!r}. Give one with no slash.")
+    # Made in memory, since HDF5 does not survive a full disk.
+    return write_atomically(path, dataset.to_netcdf(engine="h5netcdf"), overwrite=overwrite)
+
+
+def load(path: str | os.PathLike[str]) -> xr.Dataset:
+    """Read a file that `save` wrote. Every kind of result comes back as a dataset."""
+    if not Path(path).is_file():
+        raise InputError(f"There is no file {path}. Give the path of a saved result.")
+    try:
+        with xr.open_dataset(
+            path, engine="h5netcdf", decode_times=False, decode_timedelta=False, phony_dims="sort"
+        ) as opened:
+            version = opened.attrs.pop(_VERSION_KEY, None)
+            dataset = opened.load() if np.array_equal(version, FORMAT_VERSION) else None
+    except (OSError, ValueError, KeyError, RuntimeError) as error:
+        raise InputError(f"{path} is not a result, or is damaged: {error}") from None
+    if not isinstance(version, int | np.integer):
+        raise InputError(f"{path} is not a result. Give a file that adaptivectl saved.")
+    if dataset is None:
+        raise InputError(
+            f"{path} has format version {version}, and this release reads version "
+            f"{FORMAT_VERSION}. Upgrade adaptivectl."
+        )
+    return dataset.drop_encoding()
