@@ -8,9 +8,13 @@ from .analysis import Grid as Grid
 from .analysis import Options as Options
 from .analysis import Points as Points
 from .analysis import Run as Run
+from .analysis import bench as bench
+from .analysis import load as load
 from .analysis import region_of_attraction as region_of_attraction
+from .analysis import save as save
 from .analysis import simulate as simulate
 from .analysis import sweep as sweep
+from .compiler import cache_compiled_code as cache_compiled_code
 from .engine import Reason as Reason
 from .loop import Action as Action
 from .loop import ClosedLoop as ClosedLoop

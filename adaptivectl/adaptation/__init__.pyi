@@ -1,0 +1,12 @@
+from ._modifications import DeadZone as DeadZone
+from ._modifications import EModification as EModification
+from ._modifications import Learning as Learning
+from ._modifications import Modification as Modification
+from ._modifications import Normalisation as Normalisation
+from ._modifications import Projection as Projection
+from ._modifications import SigmaModification as SigmaModification
+from ._modifications import confined as confined
+from ._modifications import modified_rate as modified_rate
+from ._networks import GaussianNetwork as GaussianNetwork
+from ._networks import Network as Network
+from ._networks import RandomSigmoidNetwork as RandomSigmoidNetwork

@@ -1,3 +1,4 @@
+from ._bench import bench as bench
 from ._plan import Plan as Plan
 from ._plan import as_starts as as_starts
 from ._plan import check_loop as check_loop
@@ -9,6 +10,10 @@ from ._starts import Box as Box
 from ._starts import Grid as Grid
 from ._starts import Points as Points
 from ._starts import Starts as Starts
+from ._storage import as_dataset as as_dataset
+from ._storage import load as load
+from ._storage import save as save
+from ._storage import write_atomically as write_atomically
 from ._sweep import Options as Options
 from ._sweep import Sweep as Sweep
 from ._sweep import region_of_attraction as region_of_attraction

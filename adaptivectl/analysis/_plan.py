@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._errors import InputError, numbers, unknown
-from ..engine import positive_scalar
+from ..engine import is_traced, positive_scalar
 from ..loop import ClosedLoop, Column, Dynamics, Metric, Trial, parameter, parameter_paths
 from ._starts import Points, Starts, axis
 
@@ -37,11 +37,11 @@ def column_for(loop: ClosedLoop, name: str, shape: tuple[int, ...] = ()) -> Colu
 def default_escape(loop: ClosedLoop, columns: Sequence[Column], rows: Any) -> Any:
     """1000 times the larger of 1 and the largest start, given rows that include that start."""
     start = Dynamics.default_start(loop)
-    traced = any(isinstance(v, jax.core.Tracer) for v in (rows, start))
+    traced = is_traced((rows, start))
     xp: Any = jnp if traced else np
     offsets = np.cumsum([0, *(column.size for column in columns)])
     given = {
-        c.index: rows[:, k] for c, k in zip(columns, offsets, strict=False) if c.kind == "state"
+        c.position: rows[:, k] for c, k in zip(columns, offsets, strict=False) if c.kind == "state"
     }
     squares = sum(given.get(i, value) ** 2 for i, value in enumerate(xp.asarray(start)))
     escape = _ESCAPE_FACTOR * xp.sqrt(xp.maximum(1.0, xp.max(squares)))
@@ -155,6 +155,10 @@ class Plan:
     def coordinates(self) -> dict[str, Any]:
         """The coordinates of a result. A swept array gets a dimension for each of its axes."""
         coordinates = self.starts.coordinates()
+        for name in coordinates.keys() & self.loop.plant.units.keys():
+            given = coordinates[name]
+            dims, values = given if isinstance(given, tuple) else (name, given)
+            coordinates[name] = (dims, values, {"units": self.loop.plant.units[name]})
         for path, values in self.over.items():
             if values.ndim == 1:
                 coordinates[path] = values

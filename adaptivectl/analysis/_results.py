@@ -28,8 +28,11 @@ def _flags(codes: type[enum.IntEnum]) -> dict[str, Any]:
 _VARIABLES: dict[str, dict[str, Any]] = {
     "outcome": _flags(Outcome),
     "reason": _flags(Reason),
-    "settling_time": {"long_name": "time from which the error stays within tolerance"},
-    "end_time": {"long_name": "time at which the run stopped"},
+    "settling_time": {
+        "long_name": "time from which the error stays within tolerance",
+        "units": "s",
+    },
+    "end_time": {"long_name": "time at which the run stopped", "units": "s"},
     "steps": {"long_name": "solver steps tried"},
 }
 

@@ -11,16 +11,12 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from .._errors import InputError, numbers
-from ..engine import Accuracy, Batch, Execution, Reason, solve
+from ..engine import Accuracy, Batch, Execution, Reason, is_traced, solve
 from ..loop import ClosedLoop, Metric, Outcome, Snapshot, Trial, check_shape
 from ._plan import check_loop, checked_metrics, column_for, default_escape, make_trial
 
 RTOL, ATOL, TOLERANCE = 1e-6, 1e-8, 1e-3
 _SAVED_POINTS = 1001
-
-
-def _is_traced(tree: PyTree) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
 class Run(eqx.Module):
@@ -51,7 +47,7 @@ class Run(eqx.Module):
 
     def _problem(self) -> tuple[Trial, Accuracy, Array]:
         leaves, tree = self._structure
-        return tree.unflatten(eqx.combine(self._arrays, leaves))  # type: ignore[no-any-return]
+        return tree.unflatten(eqx.combine(self._arrays, leaves))
 
     @property
     def loop(self) -> ClosedLoop:
@@ -66,7 +62,7 @@ class Run(eqx.Module):
             return jax.vmap(lambda run: run.measure(metrics))(self)
         trial, accuracy, row = self._problem()
         trial = eqx.tree_at(lambda t: t.metrics, trial, checked_metrics(metrics))
-        if _is_traced((trial, accuracy, row)):
+        if is_traced((trial, accuracy, row)):
             report = solve(trial.bind(row), accuracy, None).report
         else:
             batch = Batch(trial, row.size, accuracy, Execution())
@@ -75,8 +71,14 @@ class Run(eqx.Module):
         whole = report["reason"] == Reason.NONE
         return {name: jnp.where(whole, report["metrics"][name], jnp.nan) for name in metrics}
 
+    def to_dataset(self) -> Any:
+        """The run as an `xarray.Dataset`."""
+        from ._trajectory import run_dataset  # here, so that simulating does not load xarray
+
+        return run_dataset(self)
+
     def __repr__(self) -> str:
-        if _is_traced(self.outcome) or self.t.ndim > 1:
+        if is_traced(self.outcome) or self.t.ndim > 1:
             return f"Run(t: {self.t.shape}, x: {self.x.shape}, u: {self.u.shape})"
         outcome, reason = Outcome(int(self.outcome)), Reason(int(self.reason))
         verdict = outcome.name
@@ -99,7 +101,7 @@ def _start_row(loop: ClosedLoop, x0: Any) -> tuple[list[Any], Any]:
         names, x0 = tuple(x0 or {}), list((x0 or {}).values())
     row = (
         jnp.atleast_1d(jnp.asarray(x0, float))
-        if _is_traced(x0)
+        if is_traced(x0)
         else np.atleast_1d(numbers("x0", x0))
     )
     check_shape("x0", row, (len(names),), why=f"one number for each of {tuple(names)}")
@@ -109,7 +111,7 @@ def _start_row(loop: ClosedLoop, x0: Any) -> tuple[list[Any], Any]:
 def _saved_times(ts: Any, t1: Any) -> Any:
     if ts is None:
         return np.linspace(0, 1, _SAVED_POINTS) * t1
-    if _is_traced((ts, t1)):
+    if is_traced((ts, t1)):
         return jnp.asarray(ts, float)
     times = numbers("ts", ts)
     if times.ndim != 1 or not times.size or (np.diff(times) < 0).any():

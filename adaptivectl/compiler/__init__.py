@@ -1,7 +1,8 @@
 """Turns JAX functions into native SIMD code. Knows nothing about ODEs."""
 
+from ._cache import cache_compiled_code
 from ._graph import Unsupported
 from ._kernel import Iteration, Kernel
 from ._lowering import subroutine
 
-__all__ = ["Iteration", "Kernel", "Unsupported", "subroutine"]
+__all__ = ["Iteration", "Kernel", "Unsupported", "cache_compiled_code", "subroutine"]

@@ -25,7 +25,7 @@ def _series(term: Callable[[int], Fraction], low: float, high: float, count: int
     """`count` coefficients that stand in for the power series `term` on [low, high]."""
     coefficients = [term(k) for k in range(count + 14)]
     scale, shift = 2 / Fraction(high - low), -Fraction(high + low) / Fraction(high - low)
-    chebyshev = [[Fraction(1)], [shift, scale]]
+    chebyshev: list[list[Any]] = [[Fraction(1)], [shift, scale]]
     while len(chebyshev) < len(coefficients):
         last, before = [*chebyshev[-1], 0], [*chebyshev[-2], 0, 0]
         raised = [0, *chebyshev[-1]]

@@ -10,10 +10,11 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from . import _driver
+from ._cache import cached_object_code
 from ._emit import Function, Module
 from ._graph import U64, Level, Node, needed
 from ._lowering import Lowering
-from ._machine import Library, Target, host, object_code
+from ._machine import Library, Target, host
 
 _CACHE_LINE_CELLS = 8
 
@@ -139,13 +140,13 @@ class Kernel:
 
     def __init__(
         self, iteration: Iteration, row: jax.ShapeDtypeStruct, target: Target | None = None
-    ):
+    ) -> None:
         target = target or host()
         program = Program(iteration, row, target)
         self.width, self.row_type = program.width, row.dtype
         self.shared_cells, self.work_cells = program.shared_cells, program.work_cells
         self.result_cells, self.result_shapes = program.result_cells, program.result_shapes
-        self._library = Library(object_code(program.ir, target), target)
+        self._library = Library(cached_object_code(program.ir, target), target)
         pointer = ctypes.c_void_p
         self.prepare = self._library.function("prepare", pointer, pointer, pointer)
         self.run = self._library.function("run", *[pointer] * 4, ctypes.c_int64, pointer)
@@ -197,4 +198,4 @@ class Job:
             values = cells.astype(f"u{shape.dtype.itemsize}").view(shape.dtype)
             leaves.append(values.reshape(len(cells), *shape.shape))
             offset += shape.size
-        return tree.unflatten(leaves)
+        return jax.tree.unflatten(tree, leaves)

@@ -3,7 +3,7 @@
 from ._batch import Batch, Engine, Execution, Precision, Progress
 from ._cubic import Cubic
 from ._diffrax import solve
-from ._supervision import Accuracy, positive_scalar
+from ._supervision import Accuracy, is_traced, positive_scalar
 from ._system import Ending, Reason, Span, System, choose, greater, lesser
 
 __all__ = [
@@ -20,6 +20,7 @@ __all__ = [
     "System",
     "choose",
     "greater",
+    "is_traced",
     "lesser",
     "positive_scalar",
     "solve",

@@ -1,5 +1,6 @@
 """The reference engine: `diffeqsolve`, taught about breaks, memory and tallies."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -53,6 +54,7 @@ def _solve(system: System, accuracy: Accuracy, ts: Array | None, forward: bool) 
     if ts is not None:
         saves["ts"] = diffrax.SubSaveAt(ts=ts, fn=lambda t, p, _: p._replace(tally=None))
     adjoint = diffrax.RecursiveCheckpointAdjoint(checkpoints=_CHECKPOINTS)
+    numbers = jax.lax.stop_gradient(dataclasses.replace(accuracy, solver=None))
     solution: Any = diffrax.diffeqsolve(
         diffrax.ODETerm(lambda t, p, _: p),  # unused: `_Stepper` makes a term for each leg
         _Stepper(_inner_solver(accuracy, forward), unravel),
@@ -62,7 +64,7 @@ def _solve(system: System, accuracy: Accuracy, ts: Array | None, forward: bool) 
         y0=point,
         args=system,
         saveat=diffrax.SaveAt(subs=saves, controller_state=True),
-        stepsize_controller=_Controller(jax.lax.stop_gradient(_numbers(accuracy)), unravel),
+        stepsize_controller=_Controller(accuracy=numbers, unravel=unravel),  # type: ignore[call-arg]
         adjoint=diffrax.ForwardMode() if forward else adjoint,
         max_steps=None,
         throw=False,
@@ -83,10 +85,6 @@ def _solve(system: System, accuracy: Accuracy, ts: Array | None, forward: bool) 
     return Solved(report, jax.vmap(sample)(ts, solution.ys["ts"]))
 
 
-def _numbers(accuracy: Accuracy) -> Accuracy:
-    return eqx.tree_at(lambda a: a.solver, accuracy, None, is_leaf=lambda v: v is None)
-
-
 def _inner_solver(accuracy: Accuracy, forward: bool) -> diffrax.AbstractSolver:
     solver: Any = accuracy.solver or diffrax.Tsit5()
     if isinstance(solver, diffrax.AbstractImplicitSolver):
@@ -105,12 +103,12 @@ def _inner_solver(accuracy: Accuracy, forward: bool) -> diffrax.AbstractSolver:
 
 
 def _term(leg: Leg) -> diffrax.ODETerm:
-    return diffrax.ODETerm(lambda t, y, _: leg.field(t, y))
+    return diffrax.ODETerm(lambda t, y, _: leg.field(jnp.asarray(t), y))
 
 
 class _Interpolation(diffrax.AbstractLocalInterpolation):
-    t0: Any
-    t1: Any
+    t0: Any  # type: ignore[misc]
+    t1: Any  # type: ignore[misc]
     inner: diffrax.AbstractLocalInterpolation
     memory: PyTree
     end: Point

@@ -7,7 +7,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from .._errors import InputError, positive_number, whole_number
 from ._system import Reason, greater
@@ -31,9 +31,14 @@ _DEBT_PAID_BY_WHOLE_RUN = 3e5
 _MOST_DEBT = 2000
 
 
+def is_traced(tree: PyTree) -> bool:
+    """Whether JAX is tracing any of `tree`, so that its values cannot be checked."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
 def positive_scalar(name: str, value: Any, *, finite: bool = True) -> Any:
     """A checked number as an array, so that a new value compiles nothing. Tracers pass."""
-    if isinstance(value, jax.core.Tracer):
+    if is_traced(value):
         return value
     return np.float64(positive_number(name, value, finite=finite))
 
@@ -71,7 +76,7 @@ class Accuracy(eqx.Module):
 
     def check_attainable(self, dtype: Any) -> None:
         least = 4 * float(np.finfo(dtype).eps)
-        if not isinstance(self.rtol, jax.core.Tracer) and self.rtol < least:
+        if not is_traced(self.rtol) and self.rtol < least:
             raise InputError(
                 f"rtol is {self.rtol:g}, which {np.dtype(dtype).name} cannot meet. "
                 f"Give {least:.1e} or more" + (", or use float64." if least > 1e-10 else ".")

@@ -3,7 +3,7 @@
 import abc
 import enum
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 import equinox as eqx
 import jax
@@ -73,7 +73,12 @@ class System(eqx.Module):
     All three are pytrees of floating arrays.
     """
 
-    t1: eqx.AbstractVar[Array]
+    if TYPE_CHECKING:  # mypy would take an `AbstractVar` for a dataclass field
+
+        @property
+        def t1(self) -> Array: ...
+    else:
+        t1: eqx.AbstractVar[Array]
 
     @property
     @abc.abstractmethod

@@ -1,5 +1,6 @@
 """What a loop is: its parts, its hardware, its signals and what is measured of them."""
 
+from ..engine import is_traced
 from ._closed_loop import ClosedLoop
 from ._controller import Action, Controller
 from ._dynamics import Dynamics, State
@@ -32,6 +33,7 @@ __all__ = [
     "Waveform",
     "check_shape",
     "describe",
+    "is_traced",
     "parameter",
     "parameter_paths",
     "parameter_sign",

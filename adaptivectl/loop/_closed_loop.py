@@ -1,5 +1,6 @@
 """A plant and a controller, joined."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -13,10 +14,12 @@ from ._controller import Controller
 from ._dynamics import Dynamics
 from ._hardware import Hardware
 from ._parameters import parameter, parameter_paths, replaced, with_field
-from ._part import Part, Real, check_shape
+from ._part import Part, Real, check_shape, describe
 from ._plant import Plant
 from ._snapshot import Snapshot, named_parts
 from .waveforms import Waveform, as_waveform
+
+_ITEMS_SHOWN = 6
 
 
 class ClosedLoop(Part):
@@ -56,7 +59,7 @@ class ClosedLoop(Part):
             states = (len(self.plant.state_names),)
             check_shape("target", self.target, states, why="one number for each state")
         self.hardware.check_usable(len(self.plant.output_names), len(self.plant.input_names))
-        return eqx.filter_eval_shape(_first_snapshot, self)  # type: ignore[no-any-return]
+        return eqx.filter_eval_shape(_first_snapshot, self)
 
     @property
     def controller_state_names(self) -> tuple[str, ...]:
@@ -77,13 +80,36 @@ class ClosedLoop(Part):
         loop = self
         for path, value in values.items():
             loop = replaced(loop, path, value)
-        if jax.tree.structure(loop) != jax.tree.structure(self):
+        if len(jax.tree.leaves(loop)) > len(jax.tree.leaves(self)):  # an optional number was set
             loop.shapes()
         return loop
 
+    def __repr__(self) -> str:
+        defaults = describe(Hardware())
+        parts = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        lines = []
+        for name, part in parts.items():
+            record = describe(part)
+            if name == "hardware":
+                record = {k: v for k, v in record.items() if k == "type" or v != defaults.get(k)}
+            if record not in (None, {"type": "Hardware"}):
+                lines.append(f"  {name}={_as_call(record)},")
+        return "\n".join(["ClosedLoop(", *lines, ")"])
+
     def reserving(self, delay: Any, sample_time: Any) -> Self:
         """A copy whose hardware can hold the commands in transit for these two numbers."""
-        return with_field(self, "hardware", self.hardware.reserving(delay, sample_time))  # type: ignore[no-any-return]
+        return with_field(self, "hardware", self.hardware.reserving(delay, sample_time))
+
+
+def _as_call(record: Any) -> str:
+    """A described part as the call that would make it, with long arrays cut short."""
+    if isinstance(record, dict):
+        given = (f"{k}={_as_call(v)}" for k, v in record.items() if k != "type" and v != [])
+        return f"{record.get('type', 'dict')}({', '.join(given)})"
+    if isinstance(record, list):
+        items = list(map(_as_call, record[:_ITEMS_SHOWN])) + ["..."] * (len(record) > _ITEMS_SHOWN)
+        return f"[{', '.join(items)}]"
+    return f"{record:.6g}" if isinstance(record, float) else repr(record)
 
 
 @eqx.filter_jit  # so that a loop's structure is traced once

@@ -94,7 +94,7 @@ def as_state(tree: PyTree) -> PyTree:
 def shaped_like(label: str, tree: PyTree, state: PyTree) -> PyTree:
     """`tree` as arrays, refused unless it has the structure and the shapes of `state`."""
     tree = as_state(tree)
-    if jax.tree.structure(tree) != jax.tree.structure(state):
+    if jax.tree.structure(tree) != jax.tree.structure(state):  # type: ignore[operator]
         given, wanted = (jax.tree.map(jnp.shape, t) for t in (tree, state))
         raise InputError(f"{label} has shapes {given}. Give those of `initial_state`: {wanted}.")
     for value, like in zip(jax.tree.leaves(tree), jax.tree.leaves(state), strict=True):

@@ -29,7 +29,7 @@ class State(NamedTuple):
 class _Sampled(NamedTuple):
     """What the processor holds after a sample. `queue` has its commands, newest first."""
 
-    count: Array
+    number: Array
     state: PyTree
     next_state: PyTree
     signals: dict[str, Array]
@@ -39,7 +39,7 @@ class _Sampled(NamedTuple):
 class _Arrived(NamedTuple):
     """The last command to reach the actuator, when it did, and where the actuator then stood."""
 
-    count: Array
+    number: Array
     command: Array
     time: Array
     origin: Array
@@ -142,7 +142,7 @@ class Dynamics(NamedTuple):
         if hardware.effectiveness is not None:
             times.append(first_after(t, hardware.fault_time))
         if held is not None:
-            due = held.sampled.count * hardware.sample_time
+            due = held.sampled.number * self._period
             if hardware.delay is not None:
                 arrival = self._arrival_time(held.arrived)
                 due = jnp.where(_nudged(arrival) < due, arrival, due)
@@ -156,17 +156,21 @@ class Dynamics(NamedTuple):
         but its derivative is not where an arrival falls on a sample.
         """
         hardware, now = self.loop.hardware, _nudged(t)
-        due = now >= held.sampled.count * hardware.sample_time
+        due = now >= held.sampled.number * self._period
         sampled = choose(due, self._sample(now, state.x, held.sampled), held.sampled)
         command, lateness = sampled.queue[0], None
         if hardware.delay is not None:
             arrival = self._arrival_time(held.arrived)
-            due = (now >= arrival) & (held.arrived.count < sampled.count)
-            age = (sampled.count - 1 - held.arrived.count).astype(jnp.int32)
+            due = (now >= arrival) & (held.arrived.number < sampled.number)
+            age = (sampled.number - 1 - held.arrived.number).astype(jnp.int32)
             command = sampled.queue.at[age].get(mode="fill", wrap_negative_indices=False)
             lateness = jnp.where(due, arrival - t, 0)
-        arrived = _Arrived(held.arrived.count + 1, command, t, self._position(t, held.arrived))
+        arrived = _Arrived(held.arrived.number + 1, command, t, self._position(t, held.arrived))
         return Held(sampled, choose(due, arrived, held.arrived)), lateness
+
+    @property
+    def _period(self) -> Any:
+        return self.loop.hardware.sample_time
 
     @property
     def _reference(self) -> Waveform:
@@ -189,19 +193,18 @@ class Dynamics(NamedTuple):
 
     def _sample(self, t: Array, x: Array, last: _Sampled) -> _Sampled:
         controller, state = self.loop.controller, last.next_state
-        seen = self._sensed(t, x, last.count)
+        seen = self._sensed(t, x, last.number)
         action, following = self._act(t, seen, state), None
         if controller is not None:
-            period = self.loop.hardware.sample_time
-            following = controller.next_state(t, seen, state, self._reference, period)
+            following = controller.next_state(t, seen, state, self._reference, self._period)
             following = shaped_like(f"{type(controller).__name__}.next_state", following, state)
         queue = jnp.concatenate([action.u[None], last.queue[:-1]])
         return _Sampled(
-            last.count + 1, state, following, {"measured": seen, **action.signals}, queue
+            last.number + 1, state, following, {"measured": seen, **action.signals}, queue
         )
 
     def _arrival_time(self, last: _Arrived) -> Array:
-        return last.count * self.loop.hardware.sample_time + self.loop.hardware.delay  # type: ignore[no-any-return]
+        return last.number * self._period + self.loop.hardware.delay
 
     def _position(self, t: Array, last: _Arrived) -> Array:
         hardware = self.loop.hardware

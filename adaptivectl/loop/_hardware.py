@@ -10,6 +10,7 @@ from jax.extend.random import threefry2x32_p
 from jaxtyping import Array
 
 from .._errors import InputError, whole_number
+from ..engine import is_traced
 from ._parameters import with_field
 from ._part import NonNegative, Part, Positive, Real, check_shape
 
@@ -58,14 +59,14 @@ class Hardware(Part):
         for name in ("sample_time", "delay", "seed", "fault_time"):
             if getattr(self, name) is not None:
                 check_shape(f"Hardware's {name}", getattr(self, name), ())
-        if not isinstance(self.seed, jax.core.Tracer):
-            if whole_number("Hardware's seed", np.asarray(self.seed), least=0) >= 2**31:
-                raise InputError(f"Hardware's seed is {self.seed:g}. Give one below 2**31.")
+        seed = 0 if is_traced(self.seed) else float(self.seed)
+        if whole_number("Hardware's seed", seed, least=0) >= 2**31:
+            raise InputError(f"Hardware's seed is {seed:g}. Give one below 2**31.")
         object.__setattr__(self, "queue", self.reserving(self.delay, self.sample_time).queue)
 
     def reserving(self, delay: Any, sample_time: Any) -> "Hardware":
         """This hardware, with a queue that is also long enough for these two numbers."""
-        if any(v is None or isinstance(v, jax.core.Tracer) for v in (delay, sample_time)):
+        if delay is None or sample_time is None or is_traced((delay, sample_time)):
             return self
         needed = math.floor(float(delay) / float(sample_time) + 1e-6) + 1
         if needed > _LONGEST_QUEUE:
@@ -120,6 +121,7 @@ class Hardware(Part):
         return command
 
     def lag_rate(self, demand: Array, position: Array) -> Array:
+        assert self.lag is not None
         rate = (demand - position) / self.lag
         return (
             rate if self.rate_limit is None else jnp.clip(rate, -self.rate_limit, self.rate_limit)
@@ -127,6 +129,7 @@ class Hardware(Part):
 
     def ramp(self, demand: Array, origin: Array, elapsed: Array) -> Array:
         """The position of an actuator with a rate limit and no lag, while its demand is held."""
+        assert self.rate_limit is not None
         reach = self.rate_limit * jnp.maximum(elapsed, 0)
         return jnp.clip(demand, origin - reach, origin + reach)
 

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from .._errors import InputError
-from ..engine import Cubic, choose
+from ..engine import Cubic, choose, is_traced
 from ._part import NonNegative, Part, Real
 from ._snapshot import Snapshot
 from .waveforms import earliest, first_after
@@ -57,7 +57,7 @@ class Metric(Part):
         return Windowed(self, begin, end)
 
     def __call__(self, run: Any) -> Array:
-        return run.measure({"metric": self})["metric"]  # type: ignore[no-any-return]
+        return run.measure({"metric": self})["metric"]
 
     def __add__(self, other: "Metric") -> "Metric":
         return WeightedSum((self, other), [1, 1]) if isinstance(other, Metric) else NotImplemented
@@ -106,10 +106,9 @@ class Windowed(Metric):
     relative: bool = False
 
     def __check_init__(self) -> None:
-        times = (self.begin, self.end)
-        if not any(t is None or isinstance(t, jax.core.Tracer) for t in times):
-            if np.asarray(self.end) <= np.asarray(self.begin):
-                raise InputError(f"The window ends at {self.end}. Give a time after {self.begin}.")
+        known = self.end is not None and not is_traced((self.begin, self.end))
+        if known and np.asarray(self.end) <= np.asarray(self.begin):
+            raise InputError(f"The window ends at {self.end}. Give a time after {self.begin}.")
 
     def _edges(self, t1: Array) -> tuple[Array, Array]:
         unit = t1 if self.relative else 1
@@ -155,10 +154,10 @@ class Crossing(NamedTuple):
 
     def keep_last(self, cubic: Cubic, step: Interval) -> "Crossing":
         above = ~(cubic.highest() <= 0)  # NaN counts as above
-        return choose(above, Crossing(cubic, step.t0, step.t1 - step.t0), self)  # type: ignore[no-any-return]
+        return choose(above, Crossing(cubic, step.t0, step.t1 - step.t0), self)
 
     def keep_first(self, cubic: Cubic, step: Interval) -> "Crossing":
-        return choose(self.duration > 0, self, self.keep_last(cubic, step))  # type: ignore[no-any-return]
+        return choose(self.duration > 0, self, self.keep_last(cubic, step))
 
     def last_time(self) -> Array:
         return self.t0 + self.duration * self.cubic.last_positive()

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from .._errors import InputError, unknown
+from ..engine import is_traced
 from ._part import check_shape, checked_array
 
 _INDEXED = re.compile(r"(.*?)((?:\[ *-?\d+ *(?:, *-?\d+ *)*\])+)")
@@ -94,7 +94,7 @@ def parameter_sign(tree: Any, path: str) -> str | None:
 def replaced(tree: Any, path: str, value: Any) -> Any:
     """`tree` with `value` at `path`. A value that is not traced is checked as a new part is."""
     slot, index = _find(tree, path)
-    check = not any(isinstance(v, jax.core.Tracer) for v in jax.tree.leaves((value, slot.value)))
+    check = not is_traced((value, slot.value))
     value = checked_array(path, slot.kind, value) if check else jnp.asarray(value, float)
     if slot.value is not None:
         shape = np.shape(slot.value)[len(index) :]
@@ -118,7 +118,7 @@ def _replaced(node: Any, keys: list[Any], value: Any, check: bool) -> Any:
         items[key] = _replaced(node[key], rest, value, check)
         return getattr(type(node), "_make", type(node))(items)
     node = with_field(node, key, _replaced(getattr(node, key), rest, value, check))
-    if check and not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(node)):
+    if check and not is_traced(node):
         for cls in type(node).__mro__:
             vars(cls).get("__check_init__", lambda _: None)(node)
     return node

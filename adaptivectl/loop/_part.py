@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._errors import InputError, numbers
+from ..engine import is_traced
 
 # Annotations for a number or an array of them. The sign is checked, and kept by tuning.
 Real = Annotated[Any, "Real"]
@@ -45,9 +46,9 @@ def _field(label: str, annotation: str, default: Any) -> Any:
     declared = _DECLARED.search(annotation)
     kind = declared[1] if declared else None
     convert = functools.partial(_to_array, label, annotation, kind)
-    given = {} if default is dataclasses.MISSING else {"default_factory": lambda: default}
-    if type(default).__hash__ is not None and not isinstance(default, eqx.Module):
-        given = {"default": default}
+    given: dict[str, Any] = {"default": default}
+    if type(default).__hash__ is None:  # dataclasses refuse a list or an array as a default
+        given = {"default_factory": lambda: default}
     return eqx.field(converter=convert, metadata={"kind": kind}, **given)
 
 
@@ -58,10 +59,10 @@ def _hashable(value: Any) -> Any:
 def _to_array(label: str, annotation: str, kind: str | None, value: Any) -> Any:
     if value is None and (kind is None or "None" in annotation or "Optional" in annotation):
         return None
-    if kind is None and not re.fullmatch(r"(<class ')?float('>)?", annotation):
-        if not _is_quantity(value, annotation):
-            return value
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
+    is_float = re.fullmatch(r"(<class ')?float('>)?", annotation)
+    if not (kind or is_float or _is_quantity(value, annotation)):
+        return value
+    if is_traced(value):
         return jnp.asarray(value, float)
     return checked_array(label, kind, value)
 
@@ -112,6 +113,8 @@ def describe(value: Any) -> Any:
         return {str(key): describe(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [describe(item) for item in value]
+    if is_traced(value):
+        return "traced"
     if eqx.is_array(value) and isinstance(value.dtype, np.dtype):
         return np.asarray(value).tolist()
     if value is None or isinstance(value, bool | int | float | str):

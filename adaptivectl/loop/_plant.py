@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Mapping
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -30,8 +30,15 @@ class Plant(Part):
     never count towards `escape`; `units`, from a name to its unit, for plots.
     """
 
-    state_names: eqx.AbstractVar[tuple[str, ...]]
-    input_names: eqx.AbstractVar[tuple[str, ...]]
+    if TYPE_CHECKING:  # mypy would take an `AbstractVar` for a dataclass field
+
+        @property
+        def state_names(self) -> tuple[str, ...]: ...
+        @property
+        def input_names(self) -> tuple[str, ...]: ...
+    else:
+        state_names: eqx.AbstractVar[tuple[str, ...]]
+        input_names: eqx.AbstractVar[tuple[str, ...]]
     angles: ClassVar[tuple[str, ...]] = ()
     units: ClassVar[Mapping[str, str]] = {}
 

@@ -41,12 +41,12 @@ class Outcome(enum.IntEnum):
 class Column(NamedTuple):
     """A quantity that differs from run to run, and takes `size` numbers of each row.
 
-    `index` is a state's position in the plant's state, or in the controller's flattened state.
+    `position` is a state's place in the plant's state, or in the controller's flattened state.
     """
 
     name: str
     kind: Literal["state", "controller_state", "parameter"]
-    index: int = 0
+    position: int = 0
     shape: tuple[int, ...] = ()
 
     @property
@@ -96,7 +96,7 @@ class Trial(System):
         ]
 
     def _overridden(self, vector: Array, kind: str) -> Array:
-        given = {column.index: value for column, value in self._values(self.row, kind)}
+        given = {column.position: value for column, value in self._values(self.row, kind)}
         if not given:
             return vector
         return jnp.stack([given[i] if i in given else vector[i] for i in range(vector.size)])

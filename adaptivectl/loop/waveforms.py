@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array
 
 from .._errors import InputError, unknown
-from ..engine import lesser
+from ..engine import is_traced, lesser
 from ._part import NonNegative, Part, Positive, Real, check_shape
 
 __all__ = ["Constant", "Function", "Pulse", "Sine", "Step", "Sum", "Table", "Waveform"]
@@ -139,7 +139,7 @@ class Table(Waveform):
             raise InputError(f"Table's times has shape {self.times.shape}. List two or more.")
         shape = (self.times.size, *self.values.shape[1:2])
         check_shape("Table's values", self.values, shape, why="one row for each time")
-        if not isinstance(self.times, jax.core.Tracer):
+        if not is_traced(self.times):
             times = np.asarray(self.times)
             for row in np.flatnonzero(np.diff(times) <= 0)[:1]:
                 raise InputError(

@@ -76,7 +76,30 @@ def assert_within_ulps(actual, expected, ulps):
 
 @pytest.mark.parametrize(
     "name",
-    ["exp", "expm1", "exp2", "log", "log1p", "cbrt", "sin", "cos", "tan", "arcsin", "arccos", "arctan", "sinh", "cosh", "tanh", "arcsinh", "arccosh", "arctanh", "sqrt", "floor", "ceil", "round"],
+    [
+        "exp",
+        "expm1",
+        "exp2",
+        "log",
+        "log1p",
+        "cbrt",
+        "sin",
+        "cos",
+        "tan",
+        "arcsin",
+        "arccos",
+        "arctan",
+        "sinh",
+        "cosh",
+        "tanh",
+        "arcsinh",
+        "arccosh",
+        "arctanh",
+        "sqrt",
+        "floor",
+        "ceil",
+        "round",
+    ],
 )
 def test_elementary_function_is_within_four_ulps_of_numpy(name):
     x = whole_range(0)

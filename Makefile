@@ -1,0 +1,35 @@
+# Each target makes what it needs. PYTHON and VENV choose the interpreter and its environment.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
+
+.PHONY: map test lint examples benchmarks
+
+map: $(VENV)/.package
+	$(BIN)/adaptivectl roa chain --out out/chain --overwrite
+
+test: $(VENV)/.test
+	$(BIN)/python -m pytest -n auto --dist worksteal -q $(TESTS)
+
+examples: $(VENV)/.test
+	$(BIN)/python -m pytest -n auto --dist worksteal -q -m examples
+
+lint: $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmarks: $(VENV)/.peers
+	$(BIN)/python benchmarks/all.py
+
+$(VENV)/.package: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet uv
+	$(INSTALL) $(RESOLUTION) --editable .
+	touch $@
+
+$(VENV)/.test $(VENV)/.lint $(VENV)/.peers: $(VENV)/.%: $(VENV)/.package
+	$(INSTALL) --group $*
+	touch $@
