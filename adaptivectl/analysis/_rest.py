@@ -1,0 +1,156 @@
+"""A continuous loop as one vector field at a fixed time, and the search for its zeros."""
+
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array
+
+from .._errors import InputError, numbers, unknown
+from ..loop import ClosedLoop, Dynamics, Plant, Snapshot, check_shape
+from ._plan import as_starts, check_loop
+
+_ITERATIONS = 200
+_BATCH = 32  # one size, so that one compilation serves any number of starts
+
+
+class Equations(eqx.Module):
+    """z' = f(z), where z joins the states of the plant, the controller and the actuator."""
+
+    loop: ClosedLoop
+    t: Array
+
+    @classmethod
+    def checked(cls, loop: ClosedLoop | Plant, t: Any) -> Self:
+        loop = ClosedLoop(loop) if isinstance(loop, Plant) else loop
+        check_loop(loop)
+        if loop.hardware.sample_time is not None:
+            raise InputError(
+                f"hardware.sample_time is {loop.hardware.sample_time:g}, and only a continuous "
+                "loop has a vector field to linearise or solve. Give the loop without sampling, "
+                "as in dataclasses.replace(loop, hardware=None)."
+            )
+        check_shape("t", numbers("t", t), ())
+        return cls(loop, jnp.asarray(t, float))
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        plant = self.loop.plant
+        own = self.loop.controller_state_names
+        lagging = () if self.loop.hardware.lag is None else plant.input_names
+        return (
+            *plant.state_names,
+            *(f"controller_{name}" if name in plant.state_names else name for name in own),
+            *(f"actuator_{name}" for name in lagging),
+        )
+
+    @property
+    def goal(self) -> np.ndarray:
+        """The target, or else the origin with the reference in the states that it is for."""
+        loop, names = self.loop, self.loop.plant.state_names
+        if loop.target is not None:
+            return np.asarray(loop.target)
+        wanted = () if loop.reference is None else np.asarray(loop.reference(self.t))
+        named = dict(zip(loop.plant.output_names, wanted, strict=False))
+        return np.array([named.get(name, 0.0) for name in names])
+
+    def evaluate(self, z: Array) -> tuple[Array, Snapshot]:
+        dynamics = Dynamics(self.loop, Dynamics.default_start(self.loop))
+        unravel = ravel_pytree(dynamics.initial()[0])[1]
+        rate, now = dynamics.evaluate(self.t, unravel(z), None)
+        return ravel_pytree(rate)[0], now
+
+    def states_at(self, starts: Any) -> np.ndarray:
+        """z for each start. What it does not name is at its start, and actuators have settled."""
+        starts, names = as_starts(self.loop, starts), self.names
+        given = np.full((len(starts), len(names)), np.nan)
+        for name, values in zip(starts.names, starts.rows(0, len(starts)).T, strict=True):
+            if name not in names:
+                raise unknown("state", name, names)
+            given[:, names.index(name)] = values
+        return _in_batches(_completed, self, given)  # type: ignore[no-any-return]
+
+
+@eqx.filter_jit
+@eqx.filter_vmap(in_axes=(None, 0))
+def _completed(equations: Equations, given: Array) -> Array:
+    def filled(default: Array) -> Array:
+        known = given[: default.size]
+        return jnp.where(jnp.isnan(known), default, known)
+
+    loop = equations.loop
+    state, _ = Dynamics(loop, filled(Dynamics.default_start(loop))).initial()
+    if state.actuator is not None:
+        command = equations.evaluate(filled(ravel_pytree(state)[0]))[1].signals["command"]
+        state = state._replace(actuator=loop.hardware.demand(command))
+    return filled(ravel_pytree(state)[0])
+
+
+@eqx.filter_jit
+@eqx.filter_vmap(in_axes=(None, 0))
+def _local(equations: Equations, z: Array) -> tuple[Array, Array, Array]:
+    """The rate, its Jacobian, and whether the plant is within its limits."""
+    rate, now = equations.evaluate(z)
+    allowed = jnp.all(jnp.asarray(equations.loop.plant.limits(now.t, now.x)) >= 0)
+    return rate, jax.jacfwd(lambda z: equations.evaluate(z)[0])(z), allowed
+
+
+def _in_batches(function: Any, equations: Equations, rows: np.ndarray) -> Any:
+    padded = np.resize(rows, (-(-len(rows) // _BATCH), _BATCH, rows.shape[1]))
+    results = [function(equations, batch) for batch in padded]
+    return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(rows)], *results)
+
+
+def is_at_rest(z: np.ndarray, rate: np.ndarray, jacobian: np.ndarray) -> Any:
+    """Whether a change in the ninth digit of the state explains each rate.
+
+    A plain bound on the rates would depend on their units, and would take a flat tail for a zero.
+    """
+    reach = np.einsum("...ij,...j->...i", np.abs(jacobian), 1 + np.abs(z))
+    return (np.abs(rate) <= 1e-9 * np.nan_to_num(reach, posinf=0)).all(axis=-1)
+
+
+def rests(equations: Equations, z: np.ndarray) -> np.ndarray:
+    """Whether each row of `z` is an equilibrium within the plant's limits."""
+    rate, jacobian, allowed = _in_batches(_local, equations, z)
+    return is_at_rest(z, rate, jacobian) & allowed  # type: ignore[no-any-return]
+
+
+def settle(equations: Equations, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Where a search for an equilibrium ends from each row of `z`, and whether it found one."""
+    with np.errstate(all="ignore"):
+        chunks = np.array_split(z, -(-len(z) // (8 * _BATCH)))
+        ends = [_descend(equations, chunk.copy()) for chunk in chunks]
+        return np.concatenate(ends), np.concatenate([rests(equations, end) for end in ends])
+
+
+def _descend(equations: Equations, z: np.ndarray) -> np.ndarray:
+    """Levenberg-Marquardt, damped by the squared residual (Yamashita and Fukushima, 2001).
+
+    An adaptive loop's equilibria form a continuum, so its Jacobian is singular at each. This
+    damping still converges fast there, and hardly moves the weights that the equations leave free.
+    """
+    rate, jacobian, _ = _in_batches(_local, equations, z)
+    caution = np.ones(len(z))
+    active = np.flatnonzero(np.isfinite(rate).all(axis=1) & rate.any(axis=1))
+    for _ in range(_ITERATIONS):
+        if not active.size:
+            break
+        left, values, right = np.linalg.svd(np.nan_to_num(jacobian[active], posinf=0, neginf=0))
+        square = np.sum(rate[active] ** 2, axis=1)
+        gains = np.nan_to_num(values / (values**2 + (caution[active] * square)[:, None]))
+        gains[values <= 1e-14 * values[:, :1]] = 0
+        step = -np.einsum("bki,bk,bjk,bj->bi", right, gains, left, rate[active], optimize=True)
+        trial = z[active] + step
+        new_rate, new_jacobian, _ = _in_batches(_local, equations, trial)
+        better = np.sum(new_rate**2, axis=1) < square
+        moved = active[better]
+        z[moved], rate[moved], jacobian[moved] = (
+            v[better] for v in (trial, new_rate, new_jacobian)
+        )
+        caution[active] *= np.where(better, 0.25, 8)
+        active = active[(np.abs(step) > 1e-16 * (1e-2 + np.abs(trial))).any(axis=1)]
+    return z
