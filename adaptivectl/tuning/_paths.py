@@ -1,0 +1,89 @@
+"""Finds the place in a plan's rows of everything that a derivative is taken with respect to."""
+
+import itertools
+from collections.abc import Iterable
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from .._errors import InputError
+from ..analysis import Plan, Points, as_starts, check_loop, column_for, make_trial
+from ..loop import ClosedLoop, parameter, parameter_paths
+
+START = "start"
+
+
+def listed(label: str, names: Any) -> list[str]:
+    """One name, or several, as a list."""
+    given = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+    if not given or not all(isinstance(name, str) for name in given):
+        raise InputError(f"{label} is {names!r}. Give paths, as in ['controller.eta'].")
+    return given
+
+
+def expanded(loop: ClosedLoop, name: str) -> list[str]:
+    """Every parameter path under the prefix `name`, or else `name` itself."""
+    if name in loop.plant.state_names:
+        return [name]
+    under = [path for path in parameter_paths(loop) if path.startswith((f"{name}.", f"{name}["))]
+    return under or [name]
+
+
+def numbered(loop: ClosedLoop) -> ClosedLoop:
+    """`loop` with a serial number for each of its numbers, to tell what a path covers."""
+    counter = itertools.count()
+
+    def number(leaf: Any) -> Any:
+        if not eqx.is_inexact_array_like(leaf):
+            return leaf
+        return np.fromiter(counter, float, np.size(leaf)).reshape(np.shape(leaf))
+
+    return jax.tree.map(number, loop)  # type: ignore[no-any-return]
+
+
+def plan_for(loop: ClosedLoop, starts: Any, wrt: Any) -> tuple[Plan, dict[str, np.ndarray]]:
+    """A plan whose rows hold all of `wrt`, and the positions of each name in a row."""
+    check_loop(loop)
+    starts, states = as_starts(loop, starts), loop.plant.state_names
+    names = list(dict.fromkeys(p for name in listed("wrt", wrt) for p in expanded(loop, name)))
+    whole_start = START in names and START not in states
+    wanted = [n for name in names for n in (states if whole_start and name == START else [name])]
+    columns = [column_for(loop, name) for name in wanted if name not in starts.names]
+    for column in columns:
+        if column.kind == "controller_state":
+            raise InputError(f"wrt names {column.name!r}, but starts does not. Give it there too.")
+        if column.kind == "parameter" and parameter(loop, column.name) is None:
+            raise InputError(f"wrt names {column.name!r}, which is not set. Give it a value.")
+    paths = [column.name for column in columns if column.kind == "parameter"]
+    varied = [name for name in starts.names if column_for(loop, name).kind == "parameter"]
+    _check_apart(loop, paths + varied)
+    if unnamed := [column.name for column in columns if column.kind == "state"]:
+        starts = _with_default_states(Plan(loop, starts, None), unnamed)
+    plan = Plan(loop, starts, {path: np.asarray(parameter(loop, path))[None] for path in paths})
+
+    counter = itertools.count()
+    places = {c.name: np.fromiter(counter, int, c.size).reshape(c.shape) for c in plan.columns}
+    if whole_start:
+        places[START] = np.array([places[name] for name in states])
+    return plan, {name: places[name] for name in names}
+
+
+def _check_apart(loop: ClosedLoop, paths: list[str]) -> None:
+    serials = numbered(loop)
+    owners: dict[float, str] = {}
+    for path in paths:
+        covered = parameter(serials, path)
+        for serial in [] if covered is None else np.ravel(covered).tolist():
+            if owners.setdefault(serial, path) != path:
+                raise InputError(f"{owners[serial]!r} and {path!r} overlap. Name each number once.")
+
+
+def _with_default_states(plan: Plan, states: list[str]) -> Points:
+    """The plan's starts, with a column for each of `states`. Defaults may vary with the plant."""
+    rows = plan.rows(0, plan.count)
+    trial = make_trial(plan.loop, plan.columns, {}, t1=1, tolerance=1, escape=1)
+    whole = np.asarray(jax.vmap(lambda row: trial.bind(row).dynamics.start)(rows))
+    added = {name: whole[:, plan.loop.plant.state_names.index(name)] for name in states}
+    return Points(dict(zip(plan.starts.names, rows.T, strict=True)) | added)

@@ -1,0 +1,164 @@
+"""Each run's metrics with their derivatives, by forward sensitivities or by reverse mode."""
+
+import functools
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Literal, NamedTuple, get_args
+
+import diffrax
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PyTree
+
+from .._errors import InputError, unknown
+from ..analysis import Options, Plan, Sweep
+from ..engine import Accuracy, Progress, Reason, solve
+from ..loop import Metric, Trial
+
+Mode = Literal["auto", "forward", "reverse"]
+Rows = Callable[[int, int], np.ndarray]
+
+# Forward sensitivities cost one more copy of the state for each number, in code and in time.
+_MOST_FORWARD = 32
+_ROWS_PER_GPU_CALL = 256
+
+
+class Measured(NamedTuple):
+    """What runs gave. The metrics of one that ended early cover the part that was run."""
+
+    values: Float[np.ndarray, "runs metrics"]
+    slopes: Float[np.ndarray, "runs metrics numbers"]
+    outcome: np.ndarray
+    reason: np.ndarray
+    steps: np.ndarray
+
+    @property
+    def lost(self) -> np.ndarray:
+        """Which runs ended early, or gave a value or a derivative that is not finite."""
+        finite = np.isfinite(self.values).all(1) & np.isfinite(self.slopes).all((1, 2))
+        return (self.reason != Reason.NONE) | ~finite  # type: ignore[no-any-return]
+
+    def why_lost(self) -> str:
+        """The cause of the first loss, in words."""
+        run = np.flatnonzero(self.lost)[0]
+        reason = Reason(self.reason[run])
+        if reason == Reason.NONE and not np.isfinite(self.values[run]).all():
+            return "a metric has no value, as a settling time has none until the run settles"
+        if reason in (Reason.NONE, Reason.NAN):
+            return "the model or its derivative gave NaN; check its roots, norms and divisions"
+        return reason.description
+
+
+def checked_metric(label: str, metric: Any) -> Metric:
+    if not isinstance(metric, Metric):
+        raise InputError(
+            f"{label} is {metric!r}. Give a metric, such as ac.metrics.itse('u'), or "
+            "ac.metrics.integral(function) for your own function of a snapshot."
+        )
+    return metric
+
+
+def _route(mode: Mode, count: int, options: Options) -> Mode:
+    if mode not in get_args(Mode):
+        raise unknown("mode", mode, get_args(Mode))
+    engine, solver = options.get("engine", "lanes"), options.get("solver")
+    explicit = solver is None or isinstance(solver, diffrax.AbstractERK)
+    if mode == "auto":
+        few = count <= _MOST_FORWARD and explicit
+        forward = few if engine == "lanes" else engine != "diffrax"
+        return "forward" if forward else "reverse"
+    if engine in (("diffrax",) if mode == "forward" else ("native", "xla")):
+        raise InputError(
+            f"mode is {mode!r}, which engine={engine!r} cannot run. Leave one of them unset."
+        )
+    return mode
+
+
+class Sensitivities:
+    """Runs rows of a plan, with derivatives with respect to the `positions` in each row.
+
+    **Attributes:** `mode`, "forward" or "reverse"; `sweep`, the checked settings.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        t1: float,
+        metrics: Mapping[str, Metric],
+        positions: np.ndarray,
+        mode: Mode,
+        options: Options,
+    ) -> None:
+        self._wrt = tuple(positions.tolist())
+        if not self._wrt:
+            raise InputError("wrt covers only empty arrays. Name at least one number.")
+        self.mode = _route(mode, len(self._wrt), options)
+        self._names = tuple(metrics)
+        forward = self._wrt if self.mode == "forward" else ()
+        self.sweep = Sweep(plan, t1, metrics, options, forward)
+
+    def run(self, count: int, rows: Rows, progress: Progress | None = None) -> Measured:
+        run = self.sweep.batch.run if self.mode == "forward" else self._reverse
+        report, derivatives = run(count, rows, progress)
+        values = _stacked(report["metrics"], self._names, (count,), np)
+        slopes = [derivatives["metrics"][name].reshape(count, -1) for name in self._names]
+        verdicts = (report[name] for name in ("outcome", "reason", "steps"))
+        return Measured(values.astype(float), np.stack(slopes, 1).astype(float), *verdicts)
+
+    def _reverse(self, count: int, rows: Rows, progress: Progress | None) -> tuple[Any, Any]:
+        """Each run is differentiated alone, so that one which diverges cannot touch another."""
+        execution = self.sweep.execution
+        self.sweep.accuracy.check_attainable(execution.precision)
+        size = 1 if execution.device == "cpu" else _ROWS_PER_GPU_CALL
+
+        def cast(leaf: Any) -> Any:
+            return np.asarray(leaf, execution.precision) if eqx.is_inexact_array(leaf) else leaf
+
+        problem = jax.tree.map(cast, (self.sweep.trial, self.sweep.accuracy))
+
+        def piece(first: int) -> PyTree:
+            block = cast(rows(first, min(first + size, count)))
+            padded = np.resize(block, (size, block.shape[1]))
+            with (
+                jax.enable_x64(execution.precision == "float64"),
+                jax.default_device(execution.devices()[0]),
+                jax.default_matmul_precision("highest"),
+            ):
+                results = _pull_back(*problem, padded, self._wrt)
+            return jax.tree.map(lambda values: np.asarray(values)[: len(block)], results)
+
+        pieces = [piece(0)]  # compiles, before the threads could each do so
+        with ThreadPoolExecutor(execution.thread_count) as pool:
+            for result in pool.map(piece, range(size, count, size)):
+                pieces.append(result)
+                if progress is not None:
+                    progress(min(len(pieces) * size, count), count)
+        return jax.tree.map(lambda *parts: np.concatenate(parts), *pieces)  # type: ignore[no-any-return]
+
+
+def _stacked(metrics: Mapping[str, Any], names: Any, runs: tuple[int, ...], xp: Any) -> Any:
+    for name in names:
+        if metrics[name].size != np.prod(runs):
+            raise InputError(
+                f"{name} has shape {metrics[name].shape[len(runs) :]}, and must be one number. "
+                "Name one element of the signal, or wrap it in ac.metrics.norm."
+            )
+    return xp.stack([metrics[name].reshape(runs) for name in names], -1)
+
+
+@eqx.filter_jit
+def _pull_back(trial: Trial, accuracy: Accuracy, rows: Array, wrt: tuple[int, ...]) -> PyTree:
+    names, positions = tuple(trial.metrics), np.array(wrt)
+
+    def measure(row: Array, numbers: Array) -> tuple[Array, PyTree]:
+        report = solve(trial.bind(row.at[positions].set(numbers)), accuracy, None).report
+        return _stacked(report["metrics"], names, (), jnp), report
+
+    def one(row: Array) -> PyTree:
+        _, pull, report = jax.vjp(functools.partial(measure, row), row[positions], has_aux=True)
+        (slopes,) = jax.lax.map(pull, jnp.eye(len(names), dtype=row.dtype))
+        return report, {"metrics": dict(zip(names, slopes, strict=True))}
+
+    return jax.lax.map(one, rows) if len(rows) == 1 else jax.vmap(one)(rows)
