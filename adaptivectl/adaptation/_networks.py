@@ -121,6 +121,14 @@ class RandomSigmoidNetwork(Network):
         return _after_one(features) if self.constant else features
 
 
+def check_network(owner: str, network: Any) -> None:
+    if not isinstance(network, Network):
+        raise InputError(
+            f"{owner}'s network is {network!r}. Give a GaussianNetwork, a RandomSigmoidNetwork or "
+            "your own subclass of Network."
+        )
+
+
 def _after_one(vector: Array) -> Array:
     return jnp.concatenate([jnp.ones_like(vector, shape=1), vector])
 
