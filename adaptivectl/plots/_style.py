@@ -25,7 +25,7 @@ OUTCOME_COLOURS = {
 }
 # Shades of the converged colour, from quick to slow. None is as pale as the diverged grey.
 SETTLING_SHADES = mpl.colors.LinearSegmentedColormap.from_list(
-    "settling", ["#06254A", "#0072B2", "#8FD0F5"]
+    "settling", ["#08306B", "#0072B2", "#8FD0F5"]
 )
 FORMATS = ("png", "svg", "pdf")
 _DASHES = ("-", "--", "-.", ":")
@@ -88,9 +88,29 @@ def literal(text: object) -> str:
 
 
 def label(name: object, units: Mapping[str, str] | str | None = None) -> str:
-    """ "angle (rad)", from a name and either its unit or a plant's `units`."""
+    """Text such as "angle (rad)", from a name and either its unit or a plant's `units`."""
     unit = units.get(str(name)) if isinstance(units, Mapping) else units
     return literal(f"{name} ({unit})" if unit else name)
+
+
+def setting(point: Any, dims: Iterable[str]) -> str:
+    """Text such as "controller.eta = 10", from a result cut to one value of each of `dims`."""
+    texts = []
+    for dim in dims:
+        name = f"{dim}.values" if f"{dim}.values" in point.coords else dim
+        if name in point.coords:
+            digits = {"float_kind": "{:.4g}".format}
+            value = np.array2string(point[name].values, separator=", ", formatter=digits)
+            texts.append(f"{dim} = {value}")
+    return ", ".join(texts)
+
+
+def is_geometric(values: np.ndarray) -> bool:
+    """Whether sorted values are spread so as to need a logarithmic axis."""
+    if len(values) < 3 or values[0] <= 0 or values[-1] < 10 * values[0]:
+        return False
+    steps, ratios = np.diff(values), np.diff(np.log(values))
+    return bool(ratios.std() / ratios.mean() < steps.std() / steps.mean())
 
 
 def title(ax: Axes, text: object) -> None:
@@ -114,8 +134,8 @@ def legend(owner: Any, handles: Iterable[Any] | None = None, **placement: Any) -
     return drawn
 
 
-def colour_bar(mappable: Any, axes: list[Axes], text: str) -> Any:
-    bar = axes[0].figure.colorbar(mappable, ax=axes, fraction=0.05, pad=0.02)
+def colour_bar(mappable: Any, axes: list[Axes], text: str, **options: Any) -> Any:
+    bar = axes[0].figure.colorbar(mappable, ax=axes, fraction=0.05, pad=0.02, **options)
     bar.set_label(text, fontsize=_NORMAL)
     bar.ax.tick_params(which="both", labelsize=_SMALL, width=0.6)
     return bar

@@ -1,0 +1,113 @@
+"""Results as tables: a summary to read, and every number as CSV."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from ._storage import as_dataset, write_atomically
+
+_ELEMENT_AXIS = re.compile(r".*\.axis\d+")
+_BOOKKEEPING = ("outcome", "reason", "end_time", "steps")
+
+
+def swept_dimensions(result: xr.Dataset) -> list[str]:
+    """The dimensions of a batched result that are parameter paths, as opposed to starts."""
+    dims = map(str, result["outcome"].dims)
+    return [dim for dim in dims if "." in dim or dim.startswith("target")]
+
+
+def by_element(result: xr.Dataset) -> xr.Dataset:
+    """The result with each vector, such as error, split into error[0], error[1] and so on."""
+    for name, variable in dict(result.variables).items():
+        inner = [dim for dim in variable.dims if _ELEMENT_AXIS.fullmatch(str(dim))]
+        if inner and name not in inner:
+            parts = {
+                f"{name}{list(index)}": variable.isel(dict(zip(inner, index, strict=True)))
+                for index in np.ndindex(*(variable.sizes[dim] for dim in inner))
+            }
+            assign = xr.Dataset.assign_coords if name in result.coords else xr.Dataset.assign
+            result = assign(result.drop_vars([name]), parts)
+    return result
+
+
+def measures(result: xr.Dataset) -> xr.Dataset:
+    """The settling time and each metric of a batched result, one number a run."""
+    split, dims = by_element(result), result["outcome"].dims
+    numeric = [n for n, v in split.data_vars.items() if v.dims == dims and v.dtype.kind == "f"]
+    return split[[name for name in numeric if name not in _BOOKKEEPING]]
+
+
+def meanings(variable: xr.DataArray) -> dict[int, str]:
+    """The name of each code in a variable such as `outcome`."""
+    codes = np.ravel(variable.attrs["flag_values"]).tolist()
+    return dict(zip(codes, variable.attrs["flag_meanings"].split(), strict=True))
+
+
+def _frame(result: xr.Dataset) -> pd.DataFrame:
+    """A row for each point of the dimensions, with names in place of codes."""
+    frame = result.to_dataframe() if result.dims else result.expand_dims("run").to_dataframe()
+    frame = frame[[*(name for name in result.coords if name in frame), *result.data_vars]]
+    for name, variable in result.data_vars.items():
+        if "flag_meanings" in variable.attrs:
+            frame[name] = frame[name].map(meanings(variable))
+    return frame
+
+
+def _batch_summary(result: xr.Dataset) -> xr.Dataset:
+    outcome, kept = result["outcome"], swept_dimensions(result)
+    across = [dim for dim in outcome.dims if dim not in kept]
+    codes, outcome = meanings(outcome), outcome.drop_attrs(deep=False)
+    counts = {name.lower(): (outcome == code).sum(across) for code, name in codes.items()}
+    share = counts["converged"] / sum(counts.values())
+    columns = {"converged share": share} | counts
+    for name, values in measures(result).data_vars.items():
+        # Zeros stand in where every run is NaN, for which NumPy would warn.
+        defined = values.notnull().any(across)
+        columns[f"median {name}"] = values.where(defined, 0).median(across).where(defined)
+    coordinates = by_element(result).drop_dims(across).coords
+    return xr.Dataset({name: column.variable for name, column in columns.items()}, coordinates)
+
+
+def summary(result: Any) -> pd.DataFrame:
+    """A result in brief, as a table that prints in a terminal and in Jupyter.
+
+    A map or a sweep gets a row for each combination of swept values: the count of each outcome,
+    and the median of each metric over the runs that have one. A comparison gets a row for each
+    controller.
+    """
+    result = as_dataset(result)
+    if "t" in result.dims:
+        return _frame(by_element(result.drop_dims("t")))
+    if "outcome" not in result:
+        return _frame(_largest(by_element(result)))
+    if result.sizes.get("start") == 1:
+        alone = result.isel(start=0, drop=True)
+        return _frame(by_element(alone[["outcome"]]).merge(measures(alone), compat="override"))
+    return _frame(_batch_summary(result))
+
+
+def _largest(result: xr.Dataset) -> xr.Dataset:
+    """The variables that have the dimensions of the largest."""
+    dims = max(result.data_vars.values(), key=lambda v: (v.size, v.ndim)).dims
+    return result[[name for name, v in result.data_vars.items() if v.dims == dims]]
+
+
+def _inert(cell: Any) -> Any:
+    """A cell that no spreadsheet will take for a formula."""
+    return f"'{cell}" if isinstance(cell, str) and re.match(r"\s*[=+\-@]", cell) else cell
+
+
+def save_csv(result: Any, path: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
+    """Write a result with a row for each run or each time, or a `summary` as it stands."""
+    if not isinstance(result, pd.DataFrame):
+        result = _frame(_largest(by_element(as_dataset(result))))
+    frame = result.reset_index(drop=result.index.names in (["run"], [None]))
+    for name in frame.select_dtypes(exclude=["number", "bool"]):
+        frame[name] = frame[name].map({cell: _inert(cell) for cell in frame[name].unique()})
+    text = frame.rename(columns=_inert).to_csv(index=False, na_rep="NaN", lineterminator="\n")
+    return write_atomically(path, text, overwrite=overwrite)
