@@ -1,0 +1,132 @@
+"""The linear-quadratic regulator of a plant's linearisation."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.linalg
+from jaxtyping import Array
+
+from .._errors import InputError, numbers
+from ..loop import ClosedLoop, Controller, Plant, Positive, Real, Waveform, check_shape
+
+_TRIM_STEPS = 30
+
+
+class LQR(Controller):
+    """u = self.u - gain @ (x - self.x), clipped to plus or minus `limit`.
+
+    The gain minimises the integral of dx' q dx + du' r du for the plant's linearisation, and is
+    worked out once, here: sweeps and tuning reach `gain`, not `q` and `r`. A reference takes the
+    place of the leading entries of `x`. For a gain that you already have, use `StateFeedback`.
+
+    **Arguments:**
+
+    - `model`: the nominal plant. Its whole state must be measured.
+    - `q`, `r`: the weights, each a number, a diagonal or a matrix.
+    - `x`: the state to hold. By default, the origin. Give it to the loop as its `target` too.
+    - `u`: a first guess at the input that holds `x`, which is then solved for. By default, zero.
+    - `limit`: one number, or one for each input.
+    """
+
+    gain: Real
+    x: Real
+    u: Real
+    limit: Positive | None
+
+    def __init__(
+        self,
+        model: Plant,
+        q: Real = 1.0,
+        r: Real = 1.0,
+        *,
+        x: Real | None = None,
+        u: Real | None = None,
+        limit: Positive | None = None,
+    ) -> None:
+        if not isinstance(model, Plant) or not model.input_names:
+            raise InputError(f"LQR's model is {model!r}. Give an instance of a Plant with inputs.")
+        if tuple(model.output_names) != tuple(model.state_names):
+            raise InputError(
+                f"LQR's model measures {tuple(model.output_names)}. Give one whose outputs are its "
+                f"states, {tuple(model.state_names)}."
+            )
+        ClosedLoop(model)  # checks the plant's equations
+        self.x = _vector("x", x, model.state_names)
+        self.u, a, b = _trimmed(model, self.x, _vector("u", u, model.input_names))
+        weights = (
+            _weight("q", q, len(a), definite=False),
+            _weight("r", r, b.shape[1], definite=True),
+        )
+        self.gain = _optimal_gain(a, b, *weights)
+        self.limit = limit
+
+    def law(self, t: Array, x: Array, state: None, r: Waveform) -> Array:
+        check_shape("What LQR measures", x, self.x.shape, why="its model's state")
+        wanted = jnp.concatenate([r(t), self.x[r(t).size :]])[: x.size] if r.given else self.x
+        u = jnp.asarray(self.u - self.gain @ (x - wanted))
+        if self.limit is None:
+            return u
+        check_shape("LQR's limit", self.limit, (), u.shape)
+        return jnp.clip(u, -self.limit, self.limit)
+
+
+def _vector(name: str, value: Any, names: tuple[str, ...]) -> np.ndarray:
+    vector = np.zeros(len(names)) if value is None else np.atleast_1d(numbers(name, value))
+    check_shape(f"LQR's {name}", vector, (len(names),), why=f"one for each of {tuple(names)}")
+    return vector
+
+
+def _weight(name: str, value: Any, size: int, *, definite: bool) -> np.ndarray:
+    given = numbers(f"LQR's {name}", value)
+    check_shape(f"LQR's {name}", given, (), (size,), (size, size))
+    matrix = given if given.ndim == 2 else given * np.eye(size)
+    matrix = (matrix + matrix.T) / 2  # the same cost
+    least = np.linalg.eigvalsh(matrix)[0]
+    if least <= 0 if definite else least < -1e-12 * np.abs(matrix).max():
+        kind = "definite" if definite else "semidefinite"
+        raise InputError(f"LQR's {name} is {given.tolist()}. Give a positive {kind} weight.")
+    return matrix
+
+
+@eqx.filter_jit
+def _local(model: Plant, x: Array, u: Array) -> tuple[Array, Array, Array]:
+    def rate(x: Array, u: Array) -> Array:
+        return jnp.atleast_1d(jnp.asarray(model.dynamics(jnp.zeros(()), x, u), float))
+
+    return rate(x, u), *jax.jacfwd(rate, (0, 1))(x, u)
+
+
+def _trimmed(model: Plant, x: np.ndarray, u: np.ndarray) -> tuple[np.ndarray, ...]:
+    """The input that holds the plant at `x`, by Gauss-Newton steps, with A and B there."""
+    for _ in range(_TRIM_STEPS):
+        rate, a, b = jax.device_get(_local(model, x, u))
+        if not all(np.isfinite(part).all() for part in (rate, a, b)):
+            break
+        correction = np.linalg.lstsq(b, rate)[0]
+        if (np.abs(correction) <= 1e-12 * (1 + np.abs(u))).all():
+            # Loose enough for a state that was typed to a few digits.
+            if (np.abs(rate) <= 1e-4 * (np.abs(a) @ (1 + np.abs(x)) + np.abs(b).sum(1))).all():
+                return u, a, b
+            break
+        u = u - correction
+    raise InputError(
+        f"No input was found that holds {type(model).__name__} at x = {x.tolist()}, with finite "
+        f"derivatives: its rate there is {rate.tolist()}. Give LQR an equilibrium as x."
+    )
+
+
+def _optimal_gain(a: np.ndarray, b: np.ndarray, q: np.ndarray, r: np.ndarray) -> np.ndarray:
+    try:
+        gain = np.linalg.solve(r, b.T @ scipy.linalg.solve_continuous_are(a, b, q, r))
+        poles = np.linalg.eigvals(a - b @ gain)
+        if poles.real.max() < -1e-12 * np.abs(poles).max():
+            return gain
+    except np.linalg.LinAlgError:
+        pass
+    raise InputError(
+        "LQR has no stabilising gain. Give a model whose inputs reach every mode that is not "
+        "stable, and a q that weights every mode on the imaginary axis."
+    )
