@@ -11,6 +11,11 @@ def deviation(x: Array, wanted: Array) -> Array:
     return jnp.concatenate([x[: wanted.size] - wanted[: x.size], x[wanted.size :]])
 
 
+def control_error(outputs: Array, wanted: Array, count: int) -> Array:
+    """r - y for the first `count` outputs. Those past the end of the reference are wanted zero."""
+    return -deviation(outputs, wanted)[:count]
+
+
 class StateFeedback(Controller):
     """u = -gain @ x, clipped to plus or minus `limit`. With a reference, x is measured from it.
 

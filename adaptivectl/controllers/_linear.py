@@ -1,0 +1,61 @@
+"""A linear compensator, continuous or discrete."""
+
+from typing import Any, Self
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from .._errors import InputError, positive_number
+from ..loop import Action, Controller, Real, Waveform, check_shape
+from ..plants import input_matrix, output_matrix, realised, square_matrix
+from ._state_feedback import control_error
+
+
+class Linear(Controller):
+    """z' = a z + b e, u = c z + d e, where e = r - y: unity negative feedback.
+
+    y is the plant's leading outputs, one for each column of `b`, and z starts at zero.
+
+    **Arguments:** `a`, `b`, `c`, `d`, the matrices; `fixed_sample_time`, which makes the system
+    discrete, z <- a z + b e, and is then the loop's sample time.
+    """
+
+    a: Real
+    b: Real
+    c: Real
+    d: Real | None = None
+    fixed_sample_time: float | None = eqx.field(default=None, static=True)  # type: ignore[misc]
+
+    def __check_init__(self) -> None:
+        a = square_matrix("Linear's a", self.a)
+        b = input_matrix("Linear's b", self.b, len(a))
+        c = output_matrix("Linear's c", self.c, len(a))
+        shape = len(c), b.shape[1]
+        d = jnp.zeros(shape) if self.d is None else jnp.atleast_2d(self.d)
+        check_shape("Linear's d", d, shape, why="(rows of c, columns of b)")
+        for field, matrix in zip("abcd", (a, b, c, d), strict=True):
+            object.__setattr__(self, field, matrix)
+        if self.fixed_sample_time is not None:
+            positive_number("Linear's fixed_sample_time", self.fixed_sample_time)
+
+    @classmethod
+    def from_control(cls, system: Any) -> Self:
+        """The controller for a python-control `StateSpace` or `TransferFunction` from e to u."""
+        system, sample_time = realised(system)
+        return cls(system.A, system.B, system.C, system.D, sample_time)
+
+    def initial_state(self, t: Array, x: Array, r: Waveform) -> dict[str, Array]:
+        if self.b.shape[1] > x.size:
+            raise InputError(
+                f"Linear takes {self.b.shape[1]} errors, but the plant has {x.size} output(s). "
+                "Give b and d at most one column for each output."
+            )
+        return {"z": jnp.zeros(len(self.a))}
+
+    def law(self, t: Array, x: Array, state: dict[str, Array], r: Waveform) -> Action:
+        z, error = state["z"], control_error(x, r(t), self.b.shape[1])
+        rate = self.a @ z + self.b @ error
+        if self.fixed_sample_time is not None:  # so that the default Euler step is the update
+            rate = (rate - z) / self.fixed_sample_time
+        return Action(self.c @ z + self.d @ error, {"z": rate})
