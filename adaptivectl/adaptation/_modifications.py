@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from .._errors import InputError
-from ..loop import NonNegative, Part, Positive, Real, check_shape
+from ..loop import NonNegative, Part, Positive, Real, check_shape, is_traced
 
 
 class Learning(NamedTuple):
@@ -141,7 +141,7 @@ class Projection(Modification):
             check_shape("Projection's radius", self.radius, ())
         elif self.lower.ndim and self.upper.ndim:
             check_shape("Projection's upper", self.upper, self.lower.shape, why="that of lower")
-        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(self)):
+        if is_traced(self):
             return
         if float(self.layer) > 1:
             raise InputError(f"Projection's layer is {self.layer:g}. Give a share, at most 1.")
