@@ -1,0 +1,173 @@
+"""How far one parameter can go before the loop stops converging."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, Unpack
+
+import numpy as np
+import xarray as xr
+
+from .._errors import InputError, numbers, positive_number
+from ..loop import ClosedLoop, Outcome, check_shape
+from ..loop import parameter as value_at
+from ._plan import Plan, check_loop
+from ._sweep import Options, sweep
+
+_SCANNED = 32
+_ZOOMED = 8
+_MOST_ZOOMS = 12
+_STRETCH = 4
+_LONGEST = _STRETCH**5
+_LONGEST_IF_NONE_CONVERGES = _STRETCH**2
+_FINEST = 1e-9
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Margin:
+    """Where a loop first stops converging, on the way through a range of one parameter.
+
+    **Attributes:**
+
+    - `value`: the last value at which every start converged. NaN if the range holds no boundary.
+    - `bracket`: the last value that converged and the first that did not. The first is NaN if
+      the range fails from its beginning, and the second if it converges throughout.
+    - `beyond`: the worst outcome at that second value, or None.
+    - `settled`: whether longer runs are not expected to move the boundary. If false, the true
+      margin may be wider.
+    - `monotonic`: false if some value past the boundary was seen to converge again.
+    - `runs`: the sweep over every value tried, at the last run length. `replay` takes its points.
+    """
+
+    parameter: str
+    bracket: tuple[float, float]
+    beyond: Outcome | None
+    settled: bool
+    monotonic: bool
+    runs: xr.Dataset
+
+    @property
+    def value(self) -> float:
+        return math.nan if self.beyond is None else self.bracket[0]
+
+    def __repr__(self) -> str:
+        (last, first), t1 = self.bracket, self.runs.attrs["t1"]
+        if self.beyond is None:
+            text = f"none found: every start converges at each value tried, as far as {last:.4g}"
+        elif math.isnan(last):
+            text = f"none found: a run is {self.beyond.name} at the first value, {first:.4g}"
+        else:
+            text = f"{last:.4g} (a run is {self.beyond.name} at {first:.4g})"
+        lines = [f"Margin of {self.parameter}, from runs to t = {t1:g}: {text}"]
+        if not self.settled:
+            remedy = "`t1` or `tolerance`" if math.isnan(last) else "`longest`"
+            lines.append(f"Not settled: longer runs may converge further. Raise {remedy}.")
+        if not self.monotonic:
+            lines.append("Not monotonic: some values further on converge. See `runs`.")
+        return "\n  ".join(lines)
+
+    def to_dataset(self) -> xr.Dataset:
+        """`runs`, with the findings among its attributes."""
+        return self.runs.assign_attrs(
+            parameter=self.parameter,
+            margin=self.value,
+            last_converged=self.bracket[0],
+            first_not_converged=self.bracket[1],
+            settled=int(self.settled),
+            monotonic=int(self.monotonic),
+        )
+
+
+def _read(runs: xr.Dataset, parameter: str) -> Margin:
+    """The first boundary in `runs`, which are in the order of the search."""
+    values = np.r_[runs[parameter].values, np.nan]
+    outcomes = runs["outcome"].values.reshape(runs.sizes[parameter], -1)
+    converged = (outcomes == Outcome.CONVERGED).all(axis=1)
+    first = int(np.argmin(np.r_[converged, False]))
+    worst_first = (Outcome.DIVERGED, Outcome.FAILED, Outcome.UNDECIDED)
+    beyond = next((o for o in worst_first if (outcomes[first : first + 1] == o).any()), None)
+    bracket = float(values[first - 1]), float(values[first])
+    settled, monotonic = beyond != Outcome.UNDECIDED, not converged[first:].any()
+    return Margin(parameter, bracket, beyond, settled, monotonic, runs)
+
+
+def _spaced(begin: float, end: float, count: int) -> np.ndarray:
+    spans_a_decade = begin * end > 0 and not 0.1 < end / begin < 10
+    return (np.geomspace if spans_a_decade else np.linspace)(begin, end, count)
+
+
+def _search(
+    run: Callable[[np.ndarray], xr.Dataset], parameter: str, between: np.ndarray, resolution: float
+) -> Margin:
+    """Scan the range, then close in on the first boundary with a batch of values at a time."""
+    found = _read(run(_spaced(*between, _SCANNED)), parameter)
+    for _ in range(_MOST_ZOOMS):
+        last, first = found.bracket
+        if not abs(first - last) > resolution / 2 * abs(last):
+            break
+        closer = run(_spaced(last, first, _ZOOMED + 2)[1:-1])
+        runs = xr.concat(
+            [found.runs, closer], parameter, data_vars="all", coords="minimal", compat="override"
+        )
+        found = _read(runs.sortby(parameter, ascending=bool(between[0] < between[1])), parameter)
+    return found
+
+
+def margin(
+    loop: ClosedLoop,
+    starts: Any,
+    *,
+    t1: float,
+    parameter: str,
+    between: tuple[float, float],
+    resolution: float = 5e-3,
+    longest: float | None = None,
+    **options: Unpack[Options],
+) -> Margin:
+    """The furthest value of a parameter up to which the loop converges from every start.
+
+    Near a stability boundary the error decays slowly, so a run of fixed length is undecided and
+    would understate the margin. While an undecided run is what bounds it, the search is repeated
+    with runs four times as long, until the boundary is known to within `resolution`.
+
+    It is evidence, not proof: a narrow failing band can lie between the 32 values first scanned.
+
+    **Arguments:**
+
+    - `loop`, `starts`, `options`: as for `sweep`.
+    - `t1`: how long the first runs last. The loop should converge in this time at `between[0]`.
+    - `parameter`: the path of one number, such as "hardware.delay".
+    - `between`: the value to begin at, where the loop works, and the one to go towards. For a
+      lower margin, give the larger first.
+    - `resolution`: the relative accuracy wanted.
+    - `longest`: a cap on the length of the runs. By default 1024 `t1`.
+
+    **Returns:** a `Margin`.
+    """
+    check_loop(loop)
+    if (current := value_at(loop, parameter)) is not None:
+        check_shape(parameter, current, (), why=f"name one element, as in '{parameter}[0]'")
+    ends = numbers("between", between)
+    if ends.shape != (2,) or ends[0] == ends[1]:
+        raise InputError(f"between is {between!r}. Give two different values, the safe one first.")
+    if not _FINEST <= positive_number("resolution", resolution) < 1:
+        raise InputError(f"resolution is {resolution!r}. Give a share from {_FINEST:g} to below 1.")
+    t1 = positive_number("t1", t1)
+    longest = _LONGEST * t1 if longest is None else positive_number("longest", longest)
+    if longest < t1:
+        raise InputError(f"longest is {longest:g}. Give at least t1, which is {t1:g}.")
+    plan = Plan(loop, starts, {parameter: ends})  # its loop has room for all, so one compilation
+
+    def run(values: np.ndarray) -> xr.Dataset:
+        return sweep(plan.loop, plan.starts, t1=t1, over={parameter: values}, **options)
+
+    found, patience = _search(run, parameter, ends, resolution), _LONGEST_IF_NONE_CONVERGES * t1
+    while not found.settled and t1 < longest and not (math.isnan(found.value) and t1 >= patience):
+        before, stretch = found.value, min(_STRETCH, longest / t1)
+        t1 = min(_STRETCH * t1, longest)
+        found = _search(run, parameter, ends, resolution)
+        # The shortfall goes as 1 / t1. It gets half of the resolution, and the bracket the rest.
+        allowed = (stretch - 1) * resolution / 2 * abs(found.value)
+        if stretch >= 2 and abs(found.value - before) <= allowed:
+            return dataclasses.replace(found, settled=True)
+    return found

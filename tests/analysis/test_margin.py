@@ -1,0 +1,114 @@
+import control
+import hypothesis
+import hypothesis.strategies as st
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from models import Lag
+
+import adaptivectl as ac
+from adaptivectl import Hardware, Outcome
+from adaptivectl.controllers import Linear, StateFeedback
+
+HELD = ac.ClosedLoop(
+    ac.plants.IntegratorChain(1), StateFeedback([[1]]), hardware=Hardware(sample_time=0.1)
+)
+DECAY = ac.ClosedLoop(Lag())
+
+
+class Banded(ac.Plant):
+    """Unstable for `knob` from 1 to 2."""
+
+    knob: float = 0.0
+    state_names = ("x",)
+    input_names = ()
+
+    def dynamics(self, t, x, u):
+        return -(self.knob - 1) * (self.knob - 2) * x
+
+
+class Pitchfork(ac.Plant):
+    """For a `knob` above 1 it settles away from the origin, and never diverges."""
+
+    knob: float = 0.0
+    state_names = ("x",)
+    input_names = ()
+
+    def dynamics(self, t, x, u):
+        return (self.knob - 1) * x - jnp.power(x, 3)
+
+
+def test_delay_margin_agrees_with_python_control():
+    plant, lead, h = control.tf(4, [1, 2, 1, 0]), control.tf([0.5, 0.2], [0.2, 1]), 0.02
+    lead = lead.sample(h, "tustin")
+    loop = ac.ClosedLoop(ac.plants.StateSpace.from_control(plant), Linear.from_control(lead))
+    found = ac.margin(loop, [0, 0, 1], t1=60, parameter="hardware.delay", between=(0, 1.2))
+    frequencies = np.geomspace(0.05, 50, 2000)
+    _, phase, _, crossover = control.margin(control.frd(plant.sample(h) * lead, frequencies))
+    assert found.value == pytest.approx(np.radians(phase) / crossover, rel=0.005)
+    assert found.settled
+    assert found.monotonic
+
+
+@hypothesis.settings(max_examples=5)
+@hypothesis.given(st.floats(0.5, 20))
+def test_longest_sample_time_is_two_over_the_gain(gain):
+    loop = HELD.with_parameters({"controller.gain[0, 0]": gain})
+    found = ac.margin(loop, [1, -2], t1=30, parameter="hardware.sample_time", between=(0.02, 5))
+    assert 2 / gain * (1 - 5e-3) < found.value < 2 / gain
+
+
+def test_the_first_boundary_from_either_end_is_found_and_the_band_reported():
+    for between, expected in [((0, 3), 1), ((3, 0), 2)]:
+        found = ac.margin(
+            ac.ClosedLoop(Banded()), [1], t1=30, parameter="plant.knob", between=between
+        )
+        assert found.value == pytest.approx(expected, rel=5e-3)
+        assert not found.monotonic
+        assert "Not monotonic" in repr(found)
+
+
+def test_runs_that_stay_undecided_bound_the_margin():
+    options = {"t1": 30, "parameter": "plant.knob", "between": (0, 2)}
+    found = ac.margin(ac.ClosedLoop(Pitchfork()), [1], **options)
+    assert found.value == pytest.approx(1, rel=5e-3)
+    assert (found.beyond, found.settled) == (Outcome.UNDECIDED, True)
+    short = ac.margin(ac.ClosedLoop(Pitchfork()), [1], longest=30, **options)
+    assert short.value < 0.8
+    assert "Not settled" in repr(short)
+
+
+@pytest.mark.parametrize(
+    ("between", "bracket"), [((1, 5), (5, np.nan)), ((-1, -5), (np.nan, -1))], ids=str
+)
+def test_a_range_with_no_boundary_gives_no_margin(between, bracket):
+    found = ac.margin(DECAY, [1], t1=20, parameter="plant.pole", between=between)
+    assert np.isnan(found.value)
+    np.testing.assert_array_equal(found.bracket, bracket)
+    assert "none found" in repr(found)
+
+
+def test_a_margin_is_saved_with_its_runs(tmp_path):
+    starts = ac.Box(x1=(1, 2), samples=3)
+    found = ac.margin(HELD, starts, t1=30, parameter="hardware.sample_time", between=(0.1, 5))
+    loaded = ac.load(ac.save(found, tmp_path / "margin.nc"))
+    assert loaded.attrs["margin"] == found.value
+    assert (loaded["outcome"].sel({"hardware.sample_time": found.value}) == 0).all()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"parameter": "hardware.dealy"}, "Did you mean 'hardware.delay'"),
+        ({"parameter": "controller.gain"}, "name one element"),
+        ({"between": (1, 1)}, "two different values"),
+        ({"between": (0, -1)}, "zero or more"),
+        ({"resolution": 2}, "resolution is 2"),
+        ({"longest": 1}, "at least t1"),
+    ],
+)
+def test_bad_searches_are_refused(options, message):
+    with pytest.raises(ac.InputError, match=message):
+        ac.margin(
+            HELD, [1], **{"t1": 9, "parameter": "hardware.delay", "between": (0, 1)} | options
+        )
