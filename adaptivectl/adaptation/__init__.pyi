@@ -1,3 +1,9 @@
+from ._estimators import ActorCritic as ActorCritic
+from ._estimators import BoundEstimator as BoundEstimator
+from ._estimators import Channel as Channel
+from ._estimators import EffectivenessEstimator as EffectivenessEstimator
+from ._estimators import Estimator as Estimator
+from ._estimators import NetworkEstimator as NetworkEstimator
 from ._modifications import DeadZone as DeadZone
 from ._modifications import EModification as EModification
 from ._modifications import Learning as Learning
@@ -7,6 +13,9 @@ from ._modifications import Projection as Projection
 from ._modifications import SigmaModification as SigmaModification
 from ._modifications import confined as confined
 from ._modifications import modified_rate as modified_rate
+from ._momentum import Momentum as Momentum
 from ._networks import GaussianNetwork as GaussianNetwork
 from ._networks import Network as Network
 from ._networks import RandomSigmoidNetwork as RandomSigmoidNetwork
+from ._networks import check_network as check_network
+from ._wing_rock_features import WingRockFeatures as WingRockFeatures

@@ -66,8 +66,8 @@ def bench(
     for index, setup in enumerate(setups):
         began = time.perf_counter()
         sweep = Sweep(plan, t1, {}, {**_TOLERANCES, **setup, "escape": escape})
-        compile_times.append(time.perf_counter() - began)
         names.append(f"{setup['device']}, {sweep.batch.path}, {setup['precision']}")
+        compile_times.append(time.perf_counter() - began)
         for column, size in enumerate(sizes):
             if column > 1 and size / throughput[index, column - 1] > patience:
                 break

@@ -69,12 +69,12 @@ def make_trial(
 ) -> Trial:
     return Trial(
         loop,
-        checked_metrics(metrics),
+        {},
         positive_scalar("t1", t1),
         positive_scalar("tolerance", tolerance),
         positive_scalar("escape", escape, finite=False),
         tuple(columns),
-    )
+    ).measuring(checked_metrics(metrics))
 
 
 def as_starts(loop: ClosedLoop, starts: Any) -> Starts:
@@ -153,12 +153,17 @@ class Plan:
         return np.column_stack([*swept, starts[(positions - begin) % per_setting]])
 
     def coordinates(self) -> dict[str, Any]:
-        """The coordinates of a result. A swept array gets a dimension for each of its axes."""
+        """The coordinates of a result."""
         coordinates = self.starts.coordinates()
         for name in coordinates.keys() & self.loop.plant.units.keys():
             given = coordinates[name]
             dims, values = given if isinstance(given, tuple) else (name, given)
             coordinates[name] = (dims, values, {"units": self.loop.plant.units[name]})
+        return self.setting_coordinates() | coordinates
+
+    def setting_coordinates(self) -> dict[str, Any]:
+        """The coordinates of `over`. A swept array gets a dimension for each of its axes."""
+        coordinates: dict[str, Any] = {}
         for path, values in self.over.items():
             if values.ndim == 1:
                 coordinates[path] = values

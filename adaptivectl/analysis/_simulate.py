@@ -61,7 +61,7 @@ class Run(eqx.Module):
         if self.t.ndim > 1:
             return jax.vmap(lambda run: run.measure(metrics))(self)
         trial, accuracy, row = self._problem()
-        trial = eqx.tree_at(lambda t: t.metrics, trial, checked_metrics(metrics))
+        trial = trial.measuring(checked_metrics(metrics))
         if is_traced((trial, accuracy, row)):
             report = solve(trial.bind(row), accuracy, None).report
         else:

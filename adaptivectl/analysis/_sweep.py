@@ -1,6 +1,7 @@
 """Batches of runs: metric sweeps and regions of attraction."""
 
 import dataclasses
+import functools
 import json
 import os
 from collections.abc import Mapping
@@ -50,7 +51,7 @@ class Options(TypedDict, total=False):
 
 
 class Sweep:
-    """A plan with its metrics and options: checked, compiled and ready to run.
+    """A plan with its metrics and options: checked and ready to run.
 
     With `wrt`, positions in the plan's rows, `batch` also gives derivatives.
     """
@@ -71,15 +72,19 @@ class Sweep:
         )
         names = [field.name for field in dataclasses.fields(Execution)]
         self.execution = Execution(**{name: get(name) for name in names if name in options})
-        self._max_steps = get("max_steps")
-        self.batch = Batch(self.trial, plan.width, self.accuracy, self.execution, wrt)
+        self._max_steps, self._wrt = get("max_steps"), wrt
+
+    @functools.cached_property
+    def batch(self) -> Batch:
+        """Compiled when first used."""
+        return Batch(self.trial, self.plan.width, self.accuracy, self.execution, self._wrt)
 
     def record(self) -> dict[str, Any]:
         """The attributes of a result: the loop, the settings, the versions and the path."""
         solver = self.accuracy.solver
         return {
             "loop": json.dumps(describe(self.plan.loop)),
-            "starts": repr(self.plan.starts),
+            **self.plan.starts.record(),
             "varied": json.dumps([column.name for column in self.plan.columns]),
             "metrics": json.dumps(describe(self.trial.metrics)),
             **{name: float(getattr(self.trial, name)) for name in ("t1", "tolerance", "escape")},
@@ -96,17 +101,29 @@ class Sweep:
             "versions": versions(),
         }
 
+    def report(self, first: int, last: int) -> dict[str, Any]:
+        """The raw report of runs `first` to `last` - 1."""
+
+        def progress(done: int, _: int) -> None:
+            if self.progress is not None:
+                self.progress(first + done, self.plan.count)
+
+        return self.batch.run(
+            last - first, lambda a, b: self.plan.rows(first + a, first + b), progress
+        )[0]
+
     def run(self) -> xr.Dataset:
         plan = self.plan
-        report, _ = self.batch.run(plan.count, plan.rows, self.progress)
+        report = self.report(0, plan.count)
         return xr.Dataset(variables(report, plan.sizes), plan.coordinates(), self.record())
 
 
-def _check_fits(plan: Plan, metrics: Any) -> None:
-    size = plan.count * (_BYTES_PER_RUN + 8 * len(metrics))
+def check_fits(count: int, extra_bytes_per_run: int) -> None:
+    """Refuse a result that is larger than this computer's memory."""
+    size = count * (_BYTES_PER_RUN + extra_bytes_per_run)
     if hasattr(os, "sysconf") and size > os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"):
         raise InputError(
-            f"{plan.count:,} runs need {size / 1e9:,.0f} GB for their result, more than this "
+            f"{count:,} runs need {size / 1e9:,.0f} GB for their result, more than this "
             "computer has. Use fewer, or write them to disk as they finish with `stream`."
         )
 
@@ -138,7 +155,8 @@ def sweep(
     """
     plan = Plan(loop, starts, over)
     metrics = checked_metrics({} if metrics is None else metrics)
-    _check_fits(plan, metrics)
+    coordinates = len(plan.starts.names) * ("start" in plan.sizes and not plan.over)
+    check_fits(plan.count, 8 * (len(metrics) + coordinates))
     return Sweep(plan, t1, metrics, options).run()
 
 

@@ -3,6 +3,7 @@
 There are three blocks. `start` fills the fresh one, a vector of rows at a time. `step` advances
 the live one until some lane is done. That lane moves to the spent block, which goes through
 `result` when full, and takes the next fresh lane. So only moving a lane is scalar work.
+Once the rows run out, the lanes still at work move down, and fewer vectors are stepped.
 
 In a block, cell 0 holds the row's number plus one (zero for an empty lane), and cell 1 whether
 it is done. The row's own values come next. Results are written from cell `results_at` on.
@@ -36,9 +37,9 @@ exit:
 
 ; Starts the next rows in the fresh block, and returns how many there were.
 define internal i64 @take(ptr %shared, ptr %fresh, ptr %scratch, ptr %rows, i64 %count,
-                          ptr %counters) {
+                          ptr %counters, i64 %quota) {
 entry:
-  %first = atomicrmw add ptr %counters, i64 $width monotonic
+  %first = atomicrmw add ptr %counters, i64 %quota monotonic
   %left = sub i64 %count, %first
   %some = icmp sgt i64 %left, 0
   br i1 %some, label %loop, label %exit
@@ -52,12 +53,12 @@ loop:
   %to = getelementptr [$width x i64], ptr %place, i64 $first_free
   %from = getelementptr [$columns x i64], ptr %rows, i64 %row
   call void @copy(ptr %to, i64 $width, ptr %from, i64 1, i64 $columns)
-  %room = icmp slt i64 %next, $width
+  %room = icmp slt i64 %next, %quota
   %remain = icmp slt i64 %next, %left
   %more = and i1 %room, %remain
   br i1 %more, label %loop, label %begin
 begin:
-  call void @start(ptr %shared, ptr %fresh, ptr %scratch)
+  call void @start(ptr %shared, ptr %fresh, ptr %scratch, i64 %next)
   br label %exit
 exit:
   %taken = phi i64 [0, %entry], [%next, %begin]
@@ -71,7 +72,7 @@ entry:
   %none = icmp eq i64 %lanes, 0
   br i1 %none, label %exit, label %begin
 begin:
-  call void @result(ptr %shared, ptr %spent, ptr %scratch)
+  call void @result(ptr %shared, ptr %spent, ptr %scratch, i64 %lanes)
   %finished = getelementptr i64, ptr %counters, i64 $finished
   %before = atomicrmw add ptr %finished, i64 %lanes monotonic
   br label %loop
@@ -90,7 +91,8 @@ exit:
   ret void
 }
 
-define void @run(ptr %shared, ptr %live, ptr %rows, ptr %out, i64 %count, ptr %counters) {
+define void @run(ptr %shared, ptr %live, ptr %rows, ptr %out, i64 %count, ptr %counters,
+                 i64 %quota) #0 {
 entry:
   %fresh = getelementptr [$block x i64], ptr %live, i64 1
   %spent = getelementptr [$block x i64], ptr %live, i64 2
@@ -105,7 +107,7 @@ survey:
   br label %inspect
 inspect:
   %lane = phi i64 [0, %survey], [%next_lane, %advance], [%lane, %fill]
-  %busy = phi i1 [false, %survey], [%now_busy, %advance], [%busy, %fill]
+  %busy = phi i64 [0, %survey], [%now_busy, %advance], [%busy, %fill]
   %place = getelementptr i64, ptr %live, i64 %lane
   %number = load i64, ptr %place
   %empty = icmp eq i64 %number, 0
@@ -114,12 +116,22 @@ occupied:
   %done_place = getelementptr i64, ptr %place, i64 $width
   %done_cell = load i64, ptr %done_place
   %done = icmp ne i64 %done_cell, 0
-  br i1 %done, label %retire, label %advance
+  br i1 %done, label %retire, label %keep
+keep:
+  %one_more = add i64 %busy, 1
+  %in_place = icmp eq i64 %busy, %lane
+  br i1 %in_place, label %advance, label %move_down
+move_down:
+  %gap = getelementptr i64, ptr %live, i64 %busy
+  call void @copy(ptr %gap, i64 $width, ptr %place, i64 $width, i64 $results_at)
+  store i64 0, ptr %place
+  br label %advance
 retire:
   %slot = load i64, ptr %spent_count
   %spent_place = getelementptr i64, ptr %spent, i64 %slot
   call void @copy(ptr %spent_place, i64 $width, ptr %place, i64 $width, i64 $results_at)
   store i64 0, ptr %place
+  store i64 0, ptr %done_place
   %slots = add i64 %slot, 1
   store i64 %slots, ptr %spent_count
   %full = icmp eq i64 %slots, $width
@@ -134,7 +146,7 @@ restock:
   br i1 %in_stock, label %fill, label %order
 order:
   %taken = call i64 @take(ptr %shared, ptr %fresh, ptr %scratch, ptr %rows, i64 %count,
-                          ptr %counters)
+                          ptr %counters, i64 %quota)
   %delivered = icmp ne i64 %taken, 0
   br i1 %delivered, label %fill, label %advance
 fill:
@@ -145,18 +157,24 @@ fill:
   call void @copy(ptr %place, i64 $width, ptr %fresh_place, i64 $width, i64 $results_at)
   br label %inspect
 advance:
-  %now_busy = phi i1 [true, %occupied], [%busy, %order]
+  %now_busy = phi i64 [%one_more, %keep], [%one_more, %move_down], [%busy, %order]
   %next_lane = add i64 %lane, 1
-  %more_lanes = icmp slt i64 %next_lane, $width
+  %more_lanes = icmp slt i64 %next_lane, %quota
   br i1 %more_lanes, label %inspect, label %surveyed
 surveyed:
-  br i1 %now_busy, label %check, label %exit
+  %any_busy = icmp ne i64 %now_busy, 0
+  br i1 %any_busy, label %check, label %exit
 check:
   %stop_cell = load atomic i64, ptr %stop monotonic, align 8
   %stopped = icmp ne i64 %stop_cell, 0
   br i1 %stopped, label %exit, label %iterate
 iterate:
-  %any_done = call i1 @step(ptr %shared, ptr %live, ptr %scratch)
+  call void @step(ptr %shared, ptr %live, ptr %scratch, i64 %now_busy)
+  %done_row = getelementptr i64, ptr %live, i64 $width
+  %done_cells = load <$width x i64>, ptr %done_row, align 8
+  %done_lanes = trunc <$width x i64> %done_cells to <$width x i1>
+  %done_bits = bitcast <$width x i1> %done_lanes to i$width
+  %any_done = icmp ne i$width %done_bits, 0
   br i1 %any_done, label %survey, label %check
 exit:
   %rest = load i64, ptr %spent_count

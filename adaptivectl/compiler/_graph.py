@@ -2,7 +2,7 @@
 
 import enum
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -218,14 +218,16 @@ class Graph:
         return None
 
 
-def needed(roots: Iterable[Node], level: Level) -> tuple[list[Node], list[Node]]:
+def needed(
+    roots: Iterable[Node], level: Level, known: Container[Node] = ()
+) -> tuple[list[Node], list[Node]]:
     """The nodes to compute for `roots` at `level` or above, in order, and those they read."""
     computed: set[Node] = set()
     read: set[Node] = set()
     stack = list(roots)
     while stack:
         node = stack.pop()
-        if node in computed or node.is_constant:
+        if node in computed or node.is_constant or node in known:
             continue
         if node.level < level or node.op == "input":
             read.add(node)

@@ -1,6 +1,7 @@
 """Compiles an iteration over independent rows, and runs it on as many threads as ask."""
 
 import ctypes
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
@@ -11,7 +12,7 @@ from jaxtyping import Array, PyTree
 
 from . import _driver
 from ._cache import cached_object_code
-from ._emit import Function, Module
+from ._emit import Module, Shape
 from ._graph import U64, Level, Node, needed
 from ._lowering import Lowering
 from ._machine import Library, Target, host
@@ -78,56 +79,38 @@ class Program:
 
     def _write(self, shared: list[Node], columns: list[Node], target: Target) -> None:
         kept = self._kept()
-        changing = {node: self._next[node] for node in kept if node in self._next}
-        self.width = target.lanes * _registers_per_value(len(changing))
-        module = Module(self.width, shared)
-        graph = self._done_next.graph
-        number = graph.input(U64, Level.STEP)
         held = dict.fromkeys([*columns, *kept])
-        module.cells = {node: cell for cell, node in enumerate(held, _driver.FIRST_FREE_CELL)}
-        module.cells[number] = _driver.ROW_CELL
+        cells = {node: cell for cell, node in enumerate(held, _driver.FIRST_FREE_CELL)}
         results_at = _driver.FIRST_FREE_CELL + len(held)
+        occupied = self._done_next.graph.input(U64, Level.STEP)
+        shape = _shape(target, len(held))
+        module = Module(shape, shared, cells | {occupied: _driver.ROW_CELL})
 
-        def function(level: Level, stores: dict[int, Node]) -> Function:
-            body = Function(module, level)
-            body.compute(stores.values())
-            for node in stores.values():
-                body.typed(node)  # every load comes before the first store
-            for cell, node in stores.items():
-                body.store(node, "%block", cell)
-            return body
+        starts = {cells[node]: self._first.get(node, node) for node in kept}
+        module.define("start", Level.ROW, starts | {_driver.DONE_CELL: self._done_first})
+        module.define("result", Level.STEP, dict(enumerate(self._results, results_at)))
+        steps = {cells[n]: self._next[n] for n in kept if self._next.get(n, n) is not n}
+        ended = self._done_next & ~occupied.eq(0)
+        module.define("step", Level.STEP, steps | {_driver.DONE_CELL: ended})
 
-        starts = {module.cells[node]: self._first.get(node, node) for node in kept}
-        function(Level.ROW, starts | {_driver.DONE_CELL: self._done_first}).define("start")
-        function(Level.STEP, dict(enumerate(self._results, results_at))).define("result")
-        steps = {module.cells[node]: new for node, new in changing.items() if new is not node}
-        ended = self._done_next & ~number.eq(0)
-        step = function(Level.STEP, steps | {_driver.DONE_CELL: ended})
-        step.define("step", f"i1 {step.any(step.value(ended))}")
-
-        prepare = Function(module, Level.SHARED)
-        for cell, node in enumerate(module.shared):  # grows as tables are met
-            if cell >= len(shared):
-                prepare.compute([node])
-                prepare.store(node, "%shared", cell)
-        prepare.define("prepare")
-
-        self.shared_cells, self.result_cells = len(module.shared), len(self._results)
-        self.work_cells = self.width * (3 * (results_at + self.result_cells) + module.scratch_cells)
+        self.shape, self.result_cells = shape, len(self._results)
         self.ir = module.text() + _driver.driver(
-            width=self.width, columns=len(columns), results_at=results_at, results=self.result_cells
+            width=shape.lanes,
+            columns=len(columns),
+            results_at=results_at,
+            results=self.result_cells,
+        )
+        self.shared_cells = len(module.shared)
+        self.work_cells = shape.lanes * (
+            3 * (results_at + self.result_cells) + module.scratch_cells
         )
 
 
-def _registers_per_value(state_size: int) -> int:
-    """A small step waits on its own results, so more lanes fill the time. A large one would
-    only spill more.
-    """
-    import os
+SHAPE = (1, 7, 100)
 
-    if "REGS" in os.environ:
-        return int(os.environ["REGS"])
-    return 4 if state_size <= 48 else 2 if state_size <= 120 else 1
+
+def _shape(target: Target, held: int) -> Shape:
+    return Shape(target.lanes * SHAPE[0] * SHAPE[1], target.lanes * SHAPE[0], SHAPE[2])
 
 
 def _to_cells(array: np.ndarray) -> np.ndarray:
@@ -143,24 +126,30 @@ class Kernel:
     ) -> None:
         target = target or host()
         program = Program(iteration, row, target)
-        self.width, self.row_type = program.width, row.dtype
+        self.shape, self.row_type = program.shape, row.dtype
         self.shared_cells, self.work_cells = program.shared_cells, program.work_cells
         self.result_cells, self.result_shapes = program.result_cells, program.result_shapes
         self._library = Library(cached_object_code(program.ir, target), target)
         pointer = ctypes.c_void_p
         self.prepare = self._library.function("prepare", pointer, pointer, pointer)
-        self.run = self._library.function("run", *[pointer] * 4, ctypes.c_int64, pointer)
+        self.run = self._library.function(
+            "run", *[pointer] * 4, ctypes.c_int64, pointer, ctypes.c_int64
+        )
 
-    def job(self, arrays: PyTree, rows: np.ndarray) -> "Job":
+    def job(self, arrays: PyTree, rows: np.ndarray, threads: int = 1) -> "Job":
         """The work of running `rows`, with the iteration's arrays as given."""
-        return Job(self, arrays, rows)
+        return Job(self, arrays, rows, threads)
 
 
 class Job:
     """Rows to run. Every thread that calls `work` helps until none are left."""
 
-    def __init__(self, kernel: Kernel, arrays: PyTree, rows: np.ndarray) -> None:
+    def __init__(self, kernel: Kernel, arrays: PyTree, rows: np.ndarray, threads: int) -> None:
         self._kernel = kernel
+        # A thread leaves some of a small job to the others, but takes whole vectors.
+        lanes, width, _ = kernel.shape
+        self._quota = min(lanes, math.ceil(len(rows) / (threads * width)) * width)
+        self.useful_threads = min(threads, math.ceil(len(rows) / self._quota))
         self._shared = np.zeros(kernel.shared_cells, np.uint64)
         offset = 0
         for leaf in jax.tree.leaves(arrays):
@@ -181,6 +170,7 @@ class Job:
             self._results.ctypes.data,
             len(self._rows),
             self._counters.ctypes.data,
+            self._quota,
         )
 
     def rows_done(self) -> int:

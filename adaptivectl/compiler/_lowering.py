@@ -1,5 +1,6 @@
 """Unrolls a JAX function into a graph of scalar operations."""
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -105,8 +106,16 @@ class Lowering:
         branches, which = equation.params["branches"], args[0].item()
         if which.is_constant:
             return self._run(branches[int(which.data)], args[1:])
-        cases = zip(*(self._run(branch, args[1:]) for branch in branches), strict=True)
-        return [RULES["select_n"](self.graph, args[0], *case) for case in cases]
+        chosen = self._run(branches[0], args[1:])
+        for index, branch in enumerate(branches[1:], start=1):
+            condition, results = which.eq(index), self._run(branch, args[1:])
+            # Selects that carry the same number are one branch, which the schedule may skip.
+            select = functools.partial(self._branch_select, len(self.graph.nodes), condition)
+            chosen = [each(select, *pair) for pair in zip(results, chosen, strict=True)]
+        return chosen
+
+    def _branch_select(self, identity: int, *args: Node) -> Node:
+        return self.graph.apply("select", args, args[1].dtype, identity)
 
     def _on_platform_index(self, equation: Any, args: list[np.ndarray]) -> int:
         platforms = equation.params["platforms"]

@@ -4,6 +4,7 @@ from ._batch import Batch, Engine, Execution, Precision, Progress
 from ._cubic import Cubic
 from ._diffrax import solve
 from ._supervision import Accuracy, is_traced, positive_scalar
+from ._switches import Watched
 from ._system import Ending, Reason, Span, System, choose, greater, lesser
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "Reason",
     "Span",
     "System",
+    "Watched",
     "choose",
     "greater",
     "is_traced",

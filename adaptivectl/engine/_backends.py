@@ -41,9 +41,8 @@ class Native:
         self._kernel = Kernel(lanes, row)
 
     def launch(self, arrays: PyTree, rows: np.ndarray, pool: Executor, threads: int) -> Work:
-        job = self._kernel.job(arrays, rows)
-        useful = min(threads, math.ceil(len(rows) / self._kernel.width))
-        futures = [pool.submit(job.work) for _ in range(useful)]
+        job = self._kernel.job(arrays, rows, threads)
+        futures = [pool.submit(job.work) for _ in range(job.useful_threads)]
         return Work(futures, job.rows_done, job.results, job.stop)
 
 

@@ -8,11 +8,11 @@ import diffrax
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, PyTree
 
 from ._guard import Guarded
-from ._supervision import LONGEST_STEP, Accuracy, Watch, squared_stiffness
+from ._supervision import Accuracy, Watch
+from ._switches import refusing_jumps
 from ._system import Ending, Leg, Point, Reason, System, choose, first_point, greater, lesser
 
 _CHECKPOINTS = 128
@@ -24,27 +24,41 @@ class Solved(NamedTuple):
 
 
 @eqx.filter_jit
-def solve(system: System, accuracy: Accuracy, ts: Array | None, forward: bool = False) -> Solved:
+def solve(
+    system: System,
+    accuracy: Accuracy,
+    ts: Array | None,
+    forward: bool = False,
+    *,
+    screened: bool = False,
+) -> Solved:
     """Integrate one system, and sample it at `ts`. Samples after an early end are NaN.
 
-    Derivatives are right in reverse mode or, with `forward`, in forward mode.
+    Derivatives are right in reverse mode or, with `forward`, in forward mode. Differentiating
+    a run that crosses a jump is an error, unless the caller has `screened` it with `Watched`.
     """
-    return _differentiable_solve(system, accuracy, ts, forward=forward)
+    return _differentiable_solve(system, accuracy, ts, forward=forward, screened=screened)
 
 
 @eqx.filter_custom_jvp
 def _differentiable_solve(
-    system: System, accuracy: Accuracy, ts: Array | None, *, forward: bool
+    system: System, accuracy: Accuracy, ts: Array | None, *, forward: bool, screened: bool
 ) -> Solved:
     return _solve(system, accuracy, ts, forward)
 
 
 @_differentiable_solve.def_jvp
-def _(primals: Any, tangents: Any, *, forward: bool) -> Any:
+def _(primals: Any, tangents: Any, *, forward: bool, screened: bool) -> Any:
+    system, accuracy, ts = primals
+    if not screened:
+        system = refusing_jumps(
+            system, tangents[0], lambda s: _solve(s, accuracy, None, False).report
+        )
+
     def guarded(system: System, accuracy: Accuracy, ts: Array | None) -> Solved:
         return _solve(Guarded.along(system, tangents[0]), accuracy, ts, forward)
 
-    return eqx.filter_jvp(guarded, primals, tangents)
+    return eqx.filter_jvp(guarded, (system, accuracy, ts), tangents)
 
 
 def _solve(system: System, accuracy: Accuracy, ts: Array | None, forward: bool) -> Solved:
@@ -159,16 +173,7 @@ class _Stepper(diffrax.AbstractAdaptiveSolver):
         local = self.solver.interpolation_cls(t0=t0, t1=t1, **info)
         end = leg.conclude(y0, t0, t1, y1, lambda f: local.evaluate(t0 + f * (t1 - t0)))
         dense_info = {"info": info, "memory": y0.memory, "end": end}
-        return end, (error, self._stiffness(info)), dense_info, solver_state, result
-
-    def _stiffness(self, info: Any) -> Array:
-        if not isinstance(self.solver, diffrax.Tsit5 | diffrax.Dopri5):
-            # With no estimate, only an implicit solver is known not to be held back.
-            return jnp.float32(not isinstance(self.solver, diffrax.AbstractImplicitSolver))
-        *_, before, last = self.solver.tableau.a_lower
-        k = jax.lax.stop_gradient(info["k"])
-        state_change = jnp.asarray(last - np.append(before, 0), k.dtype) @ k[:-1]
-        return squared_stiffness(jnp.ones((), k.dtype), k[-1] - k[-2], state_change)
+        return end, error, dense_info, solver_state, result
 
 
 class _Control(NamedTuple):
@@ -222,7 +227,7 @@ class _Controller(diffrax.AbstractAdaptiveStepSizeController):
         controller_state: Any,
     ) -> Any:
         pid, last_step, watch = controller_state
-        tried, before, after, (error, stiffness) = jax.lax.stop_gradient(
+        tried, before, after, error = jax.lax.stop_gradient(
             (t1 - t0, y0.y, y1_candidate.y, y_error)
         )
         horizon = jax.lax.stop_gradient(args.t1)
@@ -231,19 +236,17 @@ class _Controller(diffrax.AbstractAdaptiveStepSizeController):
         )
         step = jnp.where(keep, step - tried, step)
         step = jnp.where(jnp.isnan(step), 0.2 * tried, step)
-        step = lesser(jnp.where(keep, greater(step, last_step), step), LONGEST_STEP * horizon)
+        step = jnp.where(keep, greater(step, last_step), step)
 
         running = watch.reason == Reason.NONE
         keep = keep & running
         t, point = choose(keep, (t1, y1_candidate), (t0, y0))
-        updated = watch.after_step(
+        updated, step = watch.after_step(
             self.accuracy,
             t=jax.lax.stop_gradient(t),
             t1=horizon,
-            accepted=keep,
-            idle=self.accuracy.is_idle(before, after, stiffness),
+            error=self.accuracy.mean_square(error, before, after),
             next_step=step,
-            finite=jnp.isfinite(error).all(),
             verdict=args.check(self.unravel(point.y), point.tally),
         )
         watch = choose(running, updated, watch)

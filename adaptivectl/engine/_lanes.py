@@ -12,7 +12,7 @@ from jaxtyping import Array, PyTree
 
 from ..compiler import subroutine
 from ._methods import Method
-from ._supervision import LONGEST_STEP, Accuracy, Watch
+from ._supervision import Accuracy, Watch
 from ._system import Ending, Leg, Point, Reason, System, choose, first_point, greater, lesser
 
 # A PI controller: unlike a plain I controller it does not keep overshooting the stability
@@ -22,14 +22,15 @@ _GAIN_ON_ERROR = 0.9
 _GAIN_ON_LAST_ERROR = 0.25
 _LOG2_SHRINK, _LOG2_GROW = -2.5, 3.0
 
+# Most runs end sooner than this, and are spared the test for stiffness.
+_STEPS_UNEXAMINED = 1000
+
 # Steps held back by stability, in excess of what the elapsed share of the run allows, after
 # which the implicit method is cheaper. Its cost grows faster with the number of states, so
 # beyond the third figure each step counts for less.
-_STIFF_STEPS_FREE = 1000
+_STIFF_STEPS_FREE = 200
 _STIFF_STEPS_FOR_WHOLE_RUN = 2000
 _STIFF_STATES = 8
-# Accuracy alone keeps step * eigenvalue far below this; stability holds it near 3.5.
-_STIFF_STEP = 2.0
 
 
 class _Position(NamedTuple):
@@ -99,10 +100,10 @@ class Lanes(eqx.Module):
             attempt = self.method.attempt(field, t, t_next - t, point.y, rate)
             point = leg.conclude(point, t, t_next, attempt.y, attempt.dense)
             rate = rate if self.system.has_breaks else attempt.rate
-            return _Position(t_next, point, rate), attempt.error, attempt.squared_stiffness
+            return _Position(t_next, point, rate), attempt.error, attempt.stiff
 
         old = lane.position
-        (new, error, stiffness), tangents = self._differentiate(advance, row, old, lane.tangents)
+        (new, error, stiff), tangents = self._differentiate(advance, row, old, lane.tangents)
         error = self.accuracy.mean_square(error, old.point.y, new.point.y)
         if lane.tangents is not None:
             tangents, drift, _ = tangents
@@ -111,27 +112,18 @@ class Lanes(eqx.Module):
             )
             error = jnp.maximum(error, drift.max())
 
-        system = self.system.bind(row)
-        accepted = error <= 1
-        tried = new.t - old.t
+        examined = lane.watch.steps >= _STEPS_UNEXAMINED
+        stiff = jax.lax.cond(examined, lambda: stiff, lambda: False)
+        stiff = jnp.where(stiff, min(1.0, _STIFF_STATES / old.rate.size) ** 2, 0)
+
+        system, tried, accepted = self.system.bind(row), new.t - old.t, error <= 1
         position, tangents = choose(accepted, (new, tangents), (old, lane.tangents))
         step, log_error = self._next_step(lane, tried, error)
-        step = lesser(step, LONGEST_STEP * system.t1)
-        advanced = jnp.where(accepted, tried, 0)
-        watch = lane.watch.after_step(
-            self.accuracy,
-            t=position.t,
-            t1=system.t1,
-            accepted=accepted,
-            idle=self.accuracy.is_idle(old.point.y, new.point.y, stiffness),
-            next_step=step,
-            finite=error < jnp.inf,
-            verdict=system.check(self._unravel(new.point.y), new.point.tally),
+        verdict = system.check(self._unravel(position.point.y), position.point.tally)
+        watch, step = lane.watch.after_step(
+            self.accuracy, t=position.t, t1=system.t1, error=error, next_step=step, verdict=verdict
         )
-        stiff = jnp.where(
-            stiffness > _STIFF_STEP**2, min(1.0, _STIFF_STATES / old.rate.size) ** 2, 0
-        )
-        excess = lane.stiff_steps + stiff - advanced * (_STIFF_STEPS_FOR_WHOLE_RUN / system.t1)
+        excess = lane.stiff_steps + stiff - tried * (_STIFF_STEPS_FOR_WHOLE_RUN / system.t1)
         return _Lane(position, tangents, step, log_error, greater(excess, 0.0), watch)
 
     def done(self, row: Array, lane: _Lane) -> Array:

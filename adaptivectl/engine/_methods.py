@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from ._supervision import squared_stiffness
-
 Field = Callable[[Array, Array], Array]
 
 _DENSE_DEGREE = 7
+# Accuracy alone keeps step * eigenvalue far below this; stability holds it near 3.5.
+_STIFF_STEP = 2.0
 
 
 class Attempt(NamedTuple):
@@ -25,7 +25,7 @@ class Attempt(NamedTuple):
     error: Array
     rate: Array
     dense: Callable[[Any], Array]
-    squared_stiffness: Array
+    stiff: Array
 
 
 class Method(Protocol):
@@ -71,8 +71,11 @@ class RungeKutta(eqx.Module):
             weights = [_horner(row, fraction) for row in basis]
             return combine(weights, rates, y, step)
 
-        stiffness = squared_stiffness(step, rates[-1] - rates[-2], stages[-1] - stages[-2])
-        return Attempt(y1, combine(tableau.b_error, rates, scale=step), rate1, dense, stiffness)
+        # The last two stages of the default tableau share their time, so their difference
+        # measures the fastest eigenvalue (Hairer and Wanner, Solving ODEs II, section IV.2).
+        swing = step**2 * jnp.sum((rates[-1] - rates[-2]) ** 2)
+        stiff = swing > _STIFF_STEP**2 * jnp.sum((stages[-1] - stages[-2]) ** 2)
+        return Attempt(y1, combine(tableau.b_error, rates, scale=step), rate1, dense, stiff)
 
 
 def _horner(coefficients: np.ndarray, x: Any) -> Any:

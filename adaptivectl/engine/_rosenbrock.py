@@ -76,7 +76,7 @@ class Rosenbrock(eqx.Module):
             first, second, third = (combine(row, increments) for row in _INTERPOLANT)
             return y + f * (y1 - y + (1 - f) * (first + f * (second + f * third)))
 
-        return Attempt(y1, increments[-1], field(t + step, y1), dense, jnp.zeros_like(step))
+        return Attempt(y1, increments[-1], field(t + step, y1), dense, jnp.bool_(False))
 
 
 def _inverse(matrix: Array) -> Array:

@@ -10,10 +10,10 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from .._errors import InputError, positive_number, whole_number
-from ._system import Reason, greater
+from ._system import Reason, choose, greater, lesser
 
 # No step is longer than this share of the run, so that a loop at rest still gets looked at.
-LONGEST_STEP = 1 / 32
+_LONGEST_STEP = 1 / 32
 
 # Without `max_steps`, a run may take this many steps, plus the second figure in proportion to
 # how far it has come. So a long run goes on, and one that would never end stops early.
@@ -21,14 +21,14 @@ _FREE_STEPS = 1e6
 _STEPS_FOR_WHOLE_RUN = 1e9
 _MOST_STEPS = 2**31 - 1
 
-# Chattering shows as tiny steps that get nowhere: rejected, or moving the state by only a few
-# tolerances although stability is not what holds them back. Each adds one to a debt, which
-# useful steps and elapsed time pay off.
-_IDLE_TOLERANCES = 30
-_IDLE_STIFFNESS = 0.1
-_DEBT_PAID_BY_STEP = 0.2
-_DEBT_PAID_BY_WHOLE_RUN = 3e5
-_MOST_DEBT = 2000
+# Each step adds one to a debt, which elapsed time pays off. A run whose debt reaches the limit
+# is probed with far shorter steps. The error of a smooth model, however fast or stiff, all but
+# vanishes with them; that of one chattering on a switch shrinks only in proportion.
+_DEBT_PAID_BY_WHOLE_RUN = 1e5
+_DEBT_LIMIT = 2000
+_PROBE_SHARE = 1 / 16
+_SMOOTH_ERROR = 4e-3
+_DEBT_FOR_SMOOTH_PROBE, _DEBT_FOR_SHORT_PROBE, _DEBT_FOR_ROUGH_PROBE = -16.0, 4.0, 60.0
 
 
 def is_traced(tree: PyTree) -> bool:
@@ -70,10 +70,6 @@ class Accuracy(eqx.Module):
         weight = 1 / (self.atol + self.rtol * greater(jnp.abs(y0), jnp.abs(y1)))
         return jnp.sum((change * weight) ** 2) * (1 / change.size)
 
-    def is_idle(self, y0: Array, y1: Array, squared_stiffness: Array) -> Array:
-        still = self.mean_square(y1 - y0, y0, y1) < _IDLE_TOLERANCES**2
-        return still & ~(squared_stiffness > _IDLE_STIFFNESS**2)
-
     def check_attainable(self, dtype: Any) -> None:
         least = 4 * float(np.finfo(dtype).eps)
         if not is_traced(self.rtol) and self.rtol < least:
@@ -83,24 +79,20 @@ class Accuracy(eqx.Module):
             )
 
 
-def squared_stiffness(step: Array, rate_change: Array, state_change: Array) -> Array:
-    """The square of the step times the fastest eigenvalue, from the differences between the
-    step's last two stages (Hairer and Wanner, Solving ODEs II, section IV.2).
-    """
-    tiny = jnp.finfo(state_change.dtype).tiny
-    return step**2 * jnp.sum(rate_change**2) / (jnp.sum(state_change**2) + tiny)
-
-
 class Watch(NamedTuple):
-    """What is kept of a run's past steps, to tell whether it is getting anywhere."""
+    """What is kept of a run's past steps, to tell whether it is getting anywhere.
+
+    `held_step` is the step to go back to after a probe, and zero at other times.
+    """
 
     steps: Array
     debt: Array
+    held_step: Array
     reason: Array
 
     @classmethod
     def start(cls, reason: Array, dtype: Any) -> "Watch":
-        return cls(jnp.int32(0), jnp.zeros((), dtype), reason)
+        return cls(jnp.int32(0), jnp.zeros((), dtype), jnp.zeros((), dtype), reason)
 
     def after_step(
         self,
@@ -108,31 +100,45 @@ class Watch(NamedTuple):
         *,
         t: Array,
         t1: Array,
-        accepted: Array,
-        idle: Array,
+        error: Array,
         next_step: Array,
-        finite: Array,
         verdict: Array,
-    ) -> "Watch":
-        """The watch once a step has been tried.
+    ) -> tuple["Watch", Array]:
+        """The watch once a step has been tried, and the step to try next.
 
-        **Arguments:** `t`, the time reached; `finite`, whether the step's error was;
-        `verdict`, the system's own check.
+        **Arguments:** `t`, the time reached; `error`, the step's mean square error; `next_step`,
+        what error control proposes; `verdict`, the system's own check of an accepted step.
         """
         steps = self.steps + 1
-        debt = self.debt + jnp.where(accepted & ~idle, -_DEBT_PAID_BY_STEP, 1.0)
-        debt = greater(debt - next_step * (_DEBT_PAID_BY_WHOLE_RUN / t1), 0.0)
+        next_step = lesser(next_step, _LONGEST_STEP * t1)
+        debt = greater(self.debt + 1 - next_step * (_DEBT_PAID_BY_WHOLE_RUN / t1), 0.0)
         limits = jnp.finfo(t.dtype)
         stuck = next_step <= limits.eps * t + limits.eps**4 * t1
-        allowed = accuracy.free_steps + t * (accuracy.steps_for_whole_run / t1)
-        causes = (
-            (steps.astype(t.dtype) >= allowed, Reason.STEP_LIMIT),
-            (debt > _MOST_DEBT, Reason.CHATTERING),
-            (stuck, Reason.STEP_TOO_SMALL),
-            ((stuck | (debt > _MOST_DEBT)) & ~finite, Reason.NAN),
-            (t >= t1, Reason.NONE),
+        spent = steps.astype(t.dtype) >= accuracy.free_steps + t * (
+            accuracy.steps_for_whole_run / t1
         )
-        reason = jnp.int32(Reason.NONE)
-        for applies, cause in causes:
-            reason = jnp.where(applies, jnp.int32(cause), reason)
-        return Watch(steps, debt, jnp.where(accepted & (verdict != 0), verdict, reason))
+
+        def examine() -> tuple[Watch, Array]:
+            probing = self.held_step > 0
+            # Closing in on a lone switch takes a run of rough steps too, but ever shorter ones.
+            closing_in = next_step < _PROBE_SHARE * self.held_step
+            change = jnp.where(closing_in, _DEBT_FOR_SHORT_PROBE, _DEBT_FOR_ROUGH_PROBE)
+            change = jnp.where(error < _SMOOTH_ERROR**2, _DEBT_FOR_SMOOTH_PROBE, change)
+            owed = jnp.where(probing, self.debt + change, debt)
+            held = jnp.where(probing, self.held_step, jnp.where(debt > _DEBT_LIMIT, next_step, 0))
+            step = jnp.where(held > 0, lesser(next_step, _PROBE_SHARE * held), next_step)
+            step, held = choose(probing & (owed <= 0), (held, jnp.zeros_like(held)), (step, held))
+            chattering, too_small = owed > 2 * _DEBT_LIMIT, stuck & ~probing
+            reason = verdict
+            for applies, cause in (
+                ((chattering | too_small) & ~(error < jnp.inf), Reason.NAN),
+                (too_small, Reason.STEP_TOO_SMALL),
+                (chattering, Reason.CHATTERING),
+                (spent, Reason.STEP_LIMIT),
+            ):
+                reason = jnp.where(applies & (reason == 0) & (t < t1), jnp.int32(cause), reason)
+            return Watch(steps, owed, held, reason), step
+
+        unusual = stuck | spent | (debt > _DEBT_LIMIT) | (self.held_step > 0)
+        usual = Watch(steps, debt, self.held_step, verdict), next_step
+        return jax.lax.cond(unusual, examine, lambda: usual)

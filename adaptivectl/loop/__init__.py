@@ -8,6 +8,7 @@ from ._hardware import Hardware
 from ._parameters import parameter, parameter_paths, parameter_sign
 from ._part import NonNegative, Part, Positive, Real, check_shape, describe
 from ._plant import Plant
+from ._revision import revision
 from ._snapshot import Snapshot
 from ._trial import Column, Outcome, Trial
 from .metrics import Metric
@@ -37,4 +38,5 @@ __all__ = [
     "parameter",
     "parameter_paths",
     "parameter_sign",
+    "revision",
 ]

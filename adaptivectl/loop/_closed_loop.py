@@ -1,7 +1,8 @@
 """A plant and a controller, joined."""
 
-import dataclasses
+import math
 from collections.abc import Mapping
+from dataclasses import fields, replace
 from typing import Any, Self
 
 import equinox as eqx
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from .._errors import InputError
+from ..engine import is_traced
 from ._controller import Controller
 from ._dynamics import Dynamics
 from ._hardware import Hardware
@@ -48,8 +50,30 @@ class ClosedLoop(Part):
             part = getattr(self, name)
             if not isinstance(part, kind) and not (part is None and kind is Controller):
                 hint = "Add () to make one." if isinstance(part, type) else "Subclass it."
+                if type(part).__module__.startswith("control."):
+                    wrapper = "plants.StateSpace" if kind is Plant else "controllers.Linear"
+                    hint = f"Use ac.{wrapper}.from_control(system)."
                 raise InputError(f"{name} is {part!r}, not an instance of {kind.__name__}. {hint}")
+        for period in self.fixed_sample_times:
+            if self.hardware.sample_time is None:
+                object.__setattr__(self, "hardware", replace(self.hardware, sample_time=period))
+        self._check_sample_time()
         self.shapes()
+
+    @property
+    def fixed_sample_times(self) -> list[float]:
+        """The `fixed_sample_time` of each part that is valid at one sample time only."""
+        periods = (getattr(p, "fixed_sample_time", None) for p in (self.plant, self.controller))
+        return [period for period in periods if period is not None]
+
+    def _check_sample_time(self) -> None:
+        actual: Any = self.hardware.sample_time
+        for period in self.fixed_sample_times:
+            if not is_traced(actual) and not math.isclose(actual, period):
+                raise InputError(
+                    f"A discrete system in this loop has a sample time of {period:g}, but "
+                    f"hardware.sample_time is {actual:g}. Give {period:g}, or discretise it again."
+                )
 
     def shapes(self) -> Snapshot:
         """The shape of everything in a snapshot. Tracing the loop for them also checks it."""
@@ -80,13 +104,14 @@ class ClosedLoop(Part):
         loop = self
         for path, value in values.items():
             loop = replaced(loop, path, value)
+        loop._check_sample_time()
         if len(jax.tree.leaves(loop)) > len(jax.tree.leaves(self)):  # an optional number was set
             loop.shapes()
         return loop
 
     def __repr__(self) -> str:
         defaults = describe(Hardware())
-        parts = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        parts = {field.name: getattr(self, field.name) for field in fields(self)}
         lines = []
         for name, part in parts.items():
             record = describe(part)

@@ -54,6 +54,10 @@ class Controller(Part):
     ) -> Action | Array:
         """The command and the rate of the state. A law with no state may return just `u`."""
 
+    def sampled(self, sample_time: Array) -> "Controller":
+        """This law as a processor runs it, if that needs other numbers. By default, itself."""
+        return self
+
     def next_state(
         self, t: Array, x: Float[Array, " outputs"], state: PyTree, r: Waveform, sample_time: Array
     ) -> PyTree:

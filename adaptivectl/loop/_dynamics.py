@@ -12,10 +12,17 @@ from ..engine import choose
 from ._controller import Action, as_state, shaped_like
 from ._part import check_shape
 from ._snapshot import Names, Snapshot
-from .waveforms import Constant, Waveform, earliest, first_after
+from .waveforms import Waveform, earliest, first_after
 
 if TYPE_CHECKING:
     from ._closed_loop import ClosedLoop
+
+
+class _NoReference(Waveform):
+    given = False
+
+    def at(self, t: Array) -> Array:
+        return jnp.zeros_like(t)
 
 
 class State(NamedTuple):
@@ -53,10 +60,11 @@ class Held(NamedTuple):
 
 
 class Dynamics(NamedTuple):
-    """A loop's equations for the run from `start`."""
+    """A loop's equations for the run from `start`. `revision` keeps stale traces from being used."""
 
     loop: "ClosedLoop"
     start: Array
+    revision: int = 0
 
     @staticmethod
     def default_start(loop: "ClosedLoop") -> Array:
@@ -100,7 +108,9 @@ class Dynamics(NamedTuple):
         plant, hardware = self.loop.plant, self.loop.hardware
         if held is None:
             controller_state = state.controller
-            action = self._act(t, self._sensed(t, state.x, None), controller_state)
+            action = self._act(
+                self.loop.controller, t, self._sensed(t, state.x, None), controller_state
+            )
             demand = position = hardware.demand(action.u)
         else:
             controller_state = held.sampled.state
@@ -174,7 +184,7 @@ class Dynamics(NamedTuple):
 
     @property
     def _reference(self) -> Waveform:
-        return self.loop.reference or Constant(0.0)
+        return self.loop.reference or _NoReference()
 
     def _outputs(self, t: Array, x: Array) -> Array:
         return _vector(self.loop.plant, "outputs", self.loop.plant.outputs(t, x), "output")
@@ -182,8 +192,8 @@ class Dynamics(NamedTuple):
     def _sensed(self, t: Array, x: Array, sample: Array | None) -> Array:
         return self.loop.hardware.sense(self._outputs(t, x), self.start, sample)
 
-    def _act(self, t: Array, seen: Array, controller_state: PyTree) -> Action:
-        controller, inputs = self.loop.controller, (len(self.loop.plant.input_names),)
+    def _act(self, controller: Any, t: Array, seen: Array, controller_state: PyTree) -> Action:
+        inputs = (len(self.loop.plant.input_names),)
         if controller is None:
             return Action(jnp.zeros_like(seen, shape=inputs))
         action = controller.act(t, seen, controller_state, self._reference)
@@ -194,7 +204,8 @@ class Dynamics(NamedTuple):
     def _sample(self, t: Array, x: Array, last: _Sampled) -> _Sampled:
         controller, state = self.loop.controller, last.next_state
         seen = self._sensed(t, x, last.number)
-        action, following = self._act(t, seen, state), None
+        controller = controller and controller.sampled(self._period)
+        action, following = self._act(controller, t, seen, state), None
         if controller is not None:
             following = controller.next_state(t, seen, state, self._reference, self._period)
             following = shaped_like(f"{type(controller).__name__}.next_state", following, state)

@@ -1,5 +1,6 @@
 """A run of a loop, with its verdict and metrics, as a system for the engines."""
 
+import dataclasses
 import enum
 import math
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from ._closed_loop import ClosedLoop
 from ._dynamics import Dynamics, Held, State
 from ._metric import Crossing, Interval, Metric
 from ._parameters import replaced
+from ._revision import revision
 from ._snapshot import Snapshot
 from .waveforms import earliest
 
@@ -79,13 +81,17 @@ class Trial(System):
     escape: Any
     columns: tuple[Column, ...] = eqx.field(static=True)
     row: Array | None = None
+    revision: int = eqx.field(static=True, default=0)
+
+    def measuring(self, metrics: dict[str, Metric]) -> Self:
+        """This trial with these metrics, and with its users' code as that stands now."""
+        return dataclasses.replace(self, metrics=metrics, revision=revision(self.loop, metrics))
 
     def bind(self, row: Array) -> Self:
         loop = self.loop
         for column, value in self._values(row, "parameter"):
             loop = replaced(loop, column.name, value)
-        settings = (self.metrics, self.t1, self.tolerance, self.escape, self.columns)
-        return type(self)(loop, *settings, row)
+        return dataclasses.replace(self, loop=loop, row=row)
 
     def _values(self, row: Array | None, kind: str) -> list[tuple[Column, Array]]:
         ends = np.cumsum([column.size for column in self.columns]).tolist()
@@ -103,7 +109,8 @@ class Trial(System):
 
     @property
     def dynamics(self) -> Dynamics:
-        return Dynamics(self.loop, self._overridden(Dynamics.default_start(self.loop), "state"))
+        start = self._overridden(Dynamics.default_start(self.loop), "state")
+        return Dynamics(self.loop, start, self.revision)
 
     @property
     def has_breaks(self) -> bool:

@@ -3,7 +3,7 @@
 import abc
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import equinox as eqx
 import jax
@@ -22,7 +22,10 @@ class Waveform(Part):
     """A vector that depends on time. A subclass gives `at` and, if it jumps, `next_jump`.
 
     Waveforms add. One that is a field of a plant or a controller has its jumps honoured too.
+    `given` is False only for the zero that a law receives when its loop has no reference.
     """
+
+    given: ClassVar[bool] = True
 
     @abc.abstractmethod
     def at(self, t: Array) -> Array:

@@ -1,2 +1,17 @@
+from ._ball_and_beam import BallAndBeam as BallAndBeam
 from ._cart_pendulum import CartPendulum as CartPendulum
+from ._driven_pendulum import DrivenPendulum as DrivenPendulum
+from ._fully_actuated import FullyActuatedPlant as FullyActuatedPlant
 from ._integrator_chain import IntegratorChain as IntegratorChain
+from ._morphing_aircraft import MorphingAircraft as MorphingAircraft
+from ._non_affine import NonAffinePlant as NonAffinePlant
+from ._omni_robot import DeltoidPath as DeltoidPath
+from ._omni_robot import LissajousPath as LissajousPath
+from ._omni_robot import OmniRobot as OmniRobot
+from ._python_control import import_control as import_control
+from ._python_control import realised as realised
+from ._state_space import StateSpace as StateSpace
+from ._state_space import input_matrix as input_matrix
+from ._state_space import output_matrix as output_matrix
+from ._state_space import square_matrix as square_matrix
+from ._wing_rock import WingRock as WingRock

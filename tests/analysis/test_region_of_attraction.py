@@ -105,7 +105,7 @@ def test_nan_fails_promptly_and_alone(engine):
     ids=["first order", "sliding mode"],
 )
 def test_chattering_is_named(engine, field, start):
-    roa = ac.region_of_attraction(autonomous(field, len(start)), [start], t1=3, engine=engine)
+    roa = ac.region_of_attraction(autonomous(field, len(start)), [start], t1=10, engine=engine)
     assert roa["reason"].item() == Reason.CHATTERING
     assert roa["steps"].item() < 50_000
 
@@ -302,3 +302,17 @@ def test_bad_input_is_refused_before_compiling(chain, change, message, monkeypat
     monkeypatch.delattr(Kernel, "__init__")
     with pytest.raises(ac.InputError, match=message):
         ac.region_of_attraction(chain, **({"starts": [[0, 0, 0]], "t1": 1} | change))
+
+
+def test_relay_oscillation_is_not_taken_for_chattering():
+    loop = autonomous(lambda x: jnp.array([x[1], -jnp.sign(x[0])]), 2)
+    roa = ac.region_of_attraction(loop, [1, 0], t1=2e4)
+    assert roa["reason"].item() == Reason.NONE
+    assert roa["steps"].item() > 200_000
+
+
+def test_fast_smooth_ripple_is_not_taken_for_chattering():
+    loop = ac.ClosedLoop(Lag(), disturbance=ac.waveforms.Sine(0.1, 2000, offset=1))
+    roa = ac.region_of_attraction(loop, [1], t1=400)
+    assert roa["reason"].item() == Reason.NONE
+    assert roa["steps"].item() > 200_000

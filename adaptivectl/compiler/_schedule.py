@@ -1,0 +1,133 @@
+"""Cuts a long computation into segments, each short enough to run as a tight loop."""
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ._graph import Level, Node, needed
+
+# Skipping fewer operations than this would not pay for the test.
+_SHORTEST_BRANCH = 24
+
+
+class Segment(NamedTuple):
+    """Nodes to compute together. They may be skipped where no lane meets `condition`."""
+
+    nodes: list[Node]
+    condition: Node | None = None
+
+    @property
+    def call(self) -> Node | None:
+        return self.nodes[0] if self.nodes and self.nodes[0].op == "call" else None
+
+
+class Write(NamedTuple):
+    """A value to store at `place`, where it replaces the input `old`."""
+
+    value: Node
+    place: Any
+    old: Node | None
+
+
+def segments(writes: list[Write], level: Level, length: int) -> list[Segment]:
+    """All that `writes` need, in runs of about `length`, cut where few values are live.
+
+    Each write appears as a node whose op is "store". A call stands alone.
+    """
+    kept = {write.value for write in writes}
+    nodes = needed(kept, level)[0]
+    branches = _branches(nodes, kept)
+    order = _branches_together(_products_beside_sums(nodes, kept), branches)
+    order = _with_stores(order, writes, branches)
+    last_use = {arg: index for index, node in enumerate(order) for arg in node.args}
+    change = np.zeros(len(order) + 2, int)
+    for index, node in enumerate(order):
+        change[index + 1] += 1
+        change[last_use.get(node, index) + 1] -= 1
+    live = np.cumsum(change)
+
+    cuts, window = [0], 2 * length // 3
+    for _, run in itertools.groupby(order, lambda n: n if n.op == "call" else branches.get(n)):
+        end = cuts[-1] + len(list(run))
+        while end - cuts[-1] > 1.5 * length:
+            first = cuts[-1] + window
+            cuts.append(first + int(np.argmin(live[first : first + window])))
+        cuts.append(end)
+    return [
+        Segment(order[a:b], branches[order[a]].condition if order[a] in branches else None)
+        for a, b in itertools.pairwise(cuts)
+    ]
+
+
+class _Branch(NamedTuple):
+    condition: Node
+    identity: int
+
+
+def _branches(nodes: list[Node], kept: Collection[Node]) -> dict[Node, _Branch]:
+    """The nodes that only the true side of one `lax.cond` needs, with that branch."""
+    owner: dict[Node, _Branch | None] = dict.fromkeys(kept)
+    for node in reversed(nodes):
+        if node.op in ("call", "result"):
+            owner[node] = None
+        for position, arg in enumerate(node.args):
+            user = owner[node]
+            if user is None and node.op == "select" and node.data is not None and position == 1:
+                user = _Branch(node.args[0], node.data)
+            owner[arg] = user if owner.get(arg, user) == user else None
+    sizes = Counter(owner[node] for node in nodes)
+    return {n: b for n in nodes if (b := owner[n]) is not None and sizes[b] >= _SHORTEST_BRANCH}
+
+
+def _branches_together(order: list[Node], branches: dict[Node, _Branch]) -> list[Node]:
+    waiting: dict[int, list[Node]] = defaultdict(list)
+    placed: list[Node] = []
+    for node in order:
+        if node in branches:
+            waiting[branches[node].identity].append(node)
+        else:
+            placed += [*waiting.pop(node.data, []), node] if node.op == "select" else [node]
+    return placed
+
+
+def _with_stores(order: list[Node], writes: list[Write], branches: Collection[Node]) -> list[Node]:
+    """Store each value as soon as it exists and the one it replaces has been read."""
+
+    def extra(op: str, value: Node, data: Any = None) -> Node:
+        return Node(value.graph, op, (value,), value.dtype, data, Level.STEP)
+
+    # An input that only moves to another cell is copied first, before its own is overwritten.
+    replaced = {write.old for write in writes}
+    copies = {w.value: extra("copy", w.value) for w in writes if w.value in replaced}
+    order = [*copies.values(), *order]
+    made = {node: index for index, node in enumerate(order)}
+    read = {arg: index for index, node in enumerate(order) for arg in node.args}
+    due: dict[int, list[Node]] = defaultdict(list)
+    for value, place, old in writes:
+        value = copies.get(value, value)
+        due[max(made.get(value, -1), read.get(old, -1))].append(extra("store", value, place))
+
+    placed, waiting = due[-1], []
+    for index, node in enumerate(order):
+        placed.append(node)
+        waiting += due[index]
+        if node not in branches and node.op != "call":
+            placed += waiting
+            waiting = []
+    return placed
+
+
+def _products_beside_sums(nodes: list[Node], kept: Collection[Node]) -> list[Node]:
+    """Move each product with one use to just before that use, so that the two can fuse."""
+    uses = Counter(arg for node in nodes for arg in node.args)
+    summed = {arg for node in nodes if node.op in ("add", "sub") for arg in node.args}
+    moved = {n for n in nodes if n.op == "mul" and uses[n] == 1 and n in summed and n not in kept}
+    return [
+        placed
+        for node in nodes
+        if node not in moved
+        for placed in (*(arg for arg in node.args if arg in moved), node)
+    ]

@@ -1,0 +1,67 @@
+"""Reads from a traced function which results move with its inputs, and which might jump."""
+
+import enum
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+from jaxtyping import PyTree
+
+
+class Trait(enum.Flag):
+    """`MOVES`: it has a derivative. `JUMPS`: it lies behind a switch on something that does."""
+
+    NONE = 0
+    MOVES = enum.auto()
+    JUMPS = enum.auto()
+
+
+# Any other operation is a switch if it turns a real number into a truth value or an integer.
+_STAIRCASES = {"sign", "round", "floor", "ceil", "rem", "atan2", "call_hi_primitive"}
+# Equality holds only for an instant, and the order of pivots does not change a solution.
+_HARMLESS = {"eq", "ne", "is_finite", "lu"}
+_CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint"}
+
+
+def traits_of(function: Callable[..., PyTree], *args: PyTree) -> Callable[..., PyTree]:
+    """A function from a `Trait` for each leaf of `args` to one for each leaf of the result."""
+    closed, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
+    tree = jax.tree.structure(shapes)
+    return lambda *given: tree.unflatten(_propagate(closed.jaxpr, jax.tree.leaves(given)))
+
+
+def _union(traits: Any) -> Trait:
+    return functools.reduce(operator.or_, traits, Trait.NONE)
+
+
+def _propagate(jaxpr: Any, given: Sequence[Trait]) -> list[Trait]:
+    known = dict(zip(jaxpr.invars, given, strict=True))
+
+    def read(atoms: Any) -> list[Trait]:
+        return [
+            Trait.NONE if isinstance(atom, core.Literal) else known.get(atom, Trait.NONE)
+            for atom in atoms
+        ]
+
+    for equation in jaxpr.eqns:
+        results = _results(equation, read(equation.invars))
+        known.update(zip(equation.outvars, results, strict=True))
+    return read(jaxpr.outvars)
+
+
+def _results(equation: Any, inputs: list[Trait]) -> list[Trait]:
+    name, trait = equation.primitive.name, _union(inputs)
+    bodies = [getattr(body, "jaxpr", body) for body in core.jaxprs_in_params(equation.params)]
+    if name in _CALLS:
+        return _propagate(bodies[0], inputs)
+    for body in bodies:  # in a loop or a branch, anything may reach anything
+        trait |= _union(_propagate(body, [trait] * len(body.invars)))
+    reals = [jnp.issubdtype(v.aval.dtype, jnp.inexact) for v in equation.outvars]
+    discrete = not all(reals) and not bodies and name not in _HARMLESS
+    if Trait.MOVES in trait and (discrete or name in _STAIRCASES):
+        trait |= Trait.JUMPS
+    return [trait if real else trait & Trait.JUMPS for real in reals]
