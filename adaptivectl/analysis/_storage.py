@@ -20,7 +20,7 @@ def write_atomically(
     """Write a file whole or not at all, making its folder if need be."""
     path = Path(path)
     if path.exists() and not overwrite:
-        raise InputError(f"{path} exists. Give another name, or pass overwrite=True.")
+        raise InputError(f"{path} exists. Give another name, or ask to overwrite it.")
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:

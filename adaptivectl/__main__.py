@@ -1,0 +1,5 @@
+"""`python -m adaptivectl`."""
+
+from .cli import main
+
+raise SystemExit(main())

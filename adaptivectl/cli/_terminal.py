@@ -1,0 +1,149 @@
+"""What the user sees: tables on stdout; progress, warnings and errors on stderr."""
+
+import contextlib
+import enum
+import os
+import site
+import sys
+import sysconfig
+import time
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import typer
+
+from .._errors import InputError
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_MOST_ROWS = 40
+_SECONDS_BETWEEN_LINES = 5
+_DEBUG = "ADAPTIVECTL_TRACEBACK"
+
+
+class Exit(enum.IntEnum):
+    DONE = 0
+    BROKEN = 1
+    BAD_INPUT = 2
+    MODEL_ERROR = 3
+    NOT_ACHIEVED = 4
+    INTERRUPTED = 130
+
+
+def remark(text: object) -> None:
+    print(text, file=sys.stderr)
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, float):
+        return "-" if value != value else f"{value:,.0f}" if 1e4 <= value < 1e9 else f"{value:.4g}"
+    return f"{value:,}" if type(value) is int else str(value)
+
+
+def print_table(columns: list[str], rows: list[list[Any]]) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    if len(rows) > _MOST_ROWS:
+        rows = [*rows[: _MOST_ROWS // 2], ["..."] * len(columns), *rows[-_MOST_ROWS // 2 :]]
+    table = Table(
+        *(
+            Column(Text(name), justify="left" if isinstance(first, str) else "right")
+            for name, first in zip(columns, rows[0] if rows else columns, strict=True)
+        ),
+        box=box.SIMPLE_HEAD,
+        collapse_padding=True,
+        pad_edge=False,
+        show_edge=False,
+    )
+    for row in rows:
+        table.add_row(*(Text(_cell(value)) for value in row))
+    # A terminal too narrow for the table wraps it, which is better than cutting digits off.
+    console, unlimited = Console(), Console(width=10_000)
+    fits = console.is_terminal and unlimited.measure(table).minimum <= console.width
+    (console if fits else unlimited).print(table)
+
+
+def records(frame: "pd.DataFrame") -> list[dict[str, Any]]:
+    return frame.reset_index(drop=frame.index.names in (["run"], [None])).to_dict("records")
+
+
+@contextlib.contextmanager
+def progress_bar(label: str, *, quiet: bool) -> Iterator[Callable[..., None]]:
+    """Yields `report(done, total)`. A log gets a line now and then in place of the bar."""
+    if quiet or not sys.stderr.isatty():
+        last, shown = time.monotonic(), None
+
+        def report(done: int, total: int) -> None:
+            nonlocal last, shown
+            due = done == total or time.monotonic() - last > _SECONDS_BETWEEN_LINES
+            if due and not quiet and shown != (done, total):
+                remark(f"{label}: {done:,} of {total:,}")
+                last, shown = time.monotonic(), (done, total)
+
+        yield report
+        return
+    from rich import console, progress
+
+    columns = (
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeRemainingColumn(),
+    )
+    with progress.Progress(*columns, console=console.Console(stderr=True), transient=True) as bar:
+        task = bar.add_task(label, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+def _own_lines(error: BaseException | None) -> list[str]:
+    """Where the user's own code was when the error, or one that led to it, was raised."""
+    paths = sysconfig.get_paths()
+    installed = [paths["stdlib"], *site.getsitepackages(), site.getusersitepackages()]
+    libraries = (*installed, str(Path(__file__).parents[1]) + os.sep, "<")
+    while error is not None:
+        if isinstance(error, SyntaxError):
+            return traceback.format_exception_only(error)[:-1]
+        frames = traceback.extract_tb(error.__traceback__)
+        if own := [frame for frame in frames if not frame.filename.startswith(libraries)]:
+            return traceback.format_list(own[-5:])
+        error = error.__cause__
+    return []
+
+
+def _explain(error: Exception) -> Exit:
+    lines = _own_lines(error)
+    # JAX adds pages of advice about its own internals, after a blank line.
+    message = f"{type(error).__name__}: {error}".split("\n\n")[0]
+    if isinstance(error, InputError):
+        remark(f"error: {error}\n{''.join(lines)}".rstrip())
+        return Exit.MODEL_ERROR if lines else Exit.BAD_INPUT
+    if lines:
+        remark(f"error in your model:\n{''.join(lines)}{message}")
+        return Exit.MODEL_ERROR
+    remark(f"error: {message}\nSet {_DEBUG}=1 to see where it arose.")
+    return Exit.BROKEN
+
+
+@contextlib.contextmanager
+def plain_errors() -> Iterator[None]:
+    """Turn any error into a message and an exit code, and any warning into a line."""
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: remark(f"warning: {message}")
+            yield
+    except (typer.Exit, BrokenPipeError):
+        raise
+    except KeyboardInterrupt:
+        remark("interrupted")
+        raise typer.Exit(Exit.INTERRUPTED) from None
+    except Exception as error:
+        if os.environ.get(_DEBUG):
+            raise
+        raise typer.Exit(_explain(error)) from None

@@ -1,0 +1,299 @@
+"""The verbs of the command line."""
+
+import collections
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import adaptivectl as ac
+
+from .._errors import InputError
+from ._job import AsJson, Files, Job, Output, Settings, as_json, parsed_settings
+from ._terminal import Exit, plain_errors, print_table
+from ._views import figures, notes
+
+# A streamed result with more runs than this is counted, but neither loaded nor drawn.
+_MOST_LOADED = 20_000_000
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+
+
+def _flag(name: str, text: str) -> Any:
+    return typer.Option(name, help=text)
+
+
+Stream = Annotated[bool, _flag("--stream", "Write chunks as they finish. Run again to resume.")]
+Client = Annotated[
+    str | None, typer.Option(metavar="ADDRESS", help="Stream on the Dask scheduler at ADDRESS.")
+]
+
+
+def _verb(*examples: str, name: str | None = None) -> Callable[[Callable[..., None]], None]:
+    """Add a verb. If its first argument is an `Output`, each field of that becomes an option."""
+
+    def register(function: Callable[..., None]) -> None:
+        own = list(inspect.signature(function).parameters.values())
+        bundle = own.pop(0).annotation if dataclasses.is_dataclass(own[0].annotation) else None
+        shared = list(inspect.signature(bundle).parameters.values()) if bundle else []
+
+        @functools.wraps(function, assigned=("__name__", "__doc__"))
+        def command(**given: Any) -> None:
+            first = [bundle(**{p.name: given.pop(p.name) for p in shared})] if bundle else []
+            with plain_errors():
+                function(*first, **given)
+
+        ordered = [*own, *(p for p in shared if p.kind is p.KEYWORD_ONLY)]
+        ordered += [p for p in shared if p not in ordered]
+        command.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+            [p.replace(kind=p.KEYWORD_ONLY) for p in ordered]
+        )
+        command.__annotations__ = {p.name: p.annotation for p in ordered}
+        lines = "\n".join(f"  adaptivectl {example}" for example in examples)
+        app.command(name, short_help=function.__doc__, epilog=f"\b\nExample:\n{lines}")(command)
+
+    return register
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        import importlib.metadata
+
+        print(f"adaptivectl {importlib.metadata.version('adaptivectl')}")
+        raise typer.Exit
+
+
+@app.callback(
+    epilog="\b\nExample:\n  adaptivectl roa chain --out results\n\n"
+    "Exit codes: 0 done; 1 unexpected error; 2 bad input; 3 error in your model; "
+    "4 ran, but did not achieve what was asked; 130 interrupted."
+)
+def _main(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Simulate, map, compare and tune adaptive control loops."""
+
+
+def _finish(job: Job, dataset: Any, stem: Path, *said: str, **more: Callable[[], Any]) -> None:
+    drawings = figures(dataset) | {f".{suffix}": draw for suffix, draw in more.items()}
+    _report(job, dataset, job.write_views(dataset, stem, drawings), *said)
+    if "outcome" in dataset and (dataset["outcome"] == ac.Outcome.FAILED).all():
+        raise typer.Exit(Exit.NOT_ACHIEVED)
+
+
+def _report(output: Output, dataset: Any, rows: list[dict[str, Any]], *said: str) -> None:
+    attributes = {k: v for k, v in dataset.attrs.items() if k not in ("study", "loop", "metrics")}
+    output.report(rows, [*said, *notes(dataset)], attributes=attributes)
+
+
+def _stream(job: Job, client: str | None, **overrides: Any) -> None:
+    folder = job.out / f"{job.study.name}-{job.verb}-stream"
+    overrides |= {"client": client} if client else {}
+    result = job.run(ac.stream, folder=folder, overwrite=job.overwrite, **overrides)
+    job.files.append(folder)
+    if result["outcome"].size <= _MOST_LOADED:
+        _finish(job, *job.save(result.load()))
+        return
+    outcome, counts = result["outcome"].variable, collections.Counter[str]()
+    longest = max(outcome.dims, key=outcome.sizes.__getitem__)
+    step = max(1, _MOST_LOADED * outcome.sizes[longest] // outcome.size)
+    for first in range(0, outcome.sizes[longest], step):
+        part = outcome.isel({longest: slice(first, first + step)}).values
+        counts.update({code.name.lower(): int((part == code).sum()) for code in ac.Outcome})
+    job.report([dict(counts)], ["Too large to draw. Read parts of it with ac.open_stream."])
+
+
+@_verb("simulate chain --set controller.eta=20", "simulate cart-pendulum --animate")
+def simulate(
+    job: Job,
+    animate: Annotated[bool, _flag("--animate", "Also write an animation, as a GIF.")] = False,
+) -> None:
+    """Run the loop once, and plot its states, inputs, signals and weights."""
+    study = job.read("simulate", ac.simulate)
+    metrics = study.arguments("simulate", ac.analysis.run_dataset, run=None).get("metrics")
+    if animate:
+        ac.plots.scene_for(study.loop.plant)
+    run = job.run(ac.simulate, progress=False)
+    dataset, stem = job.save(ac.analysis.run_dataset(run, metrics))
+    if animate:
+        job.files.append(ac.plots.save_animation(ac.plots.animate(run), f"{stem}.gif"))
+    _finish(job, dataset, stem)
+
+
+@_verb("roa chain --out results", "roa chain --share --set width=0.01")
+def roa(
+    job: Job,
+    share: Annotated[
+        bool, _flag("--share", "Give the converged share, with its interval.")
+    ] = False,
+    refine: Annotated[bool, _flag("--refine", "Simulate a grid only near its edges.")] = False,
+    nearest: Annotated[bool, _flag("--nearest-failure", "Find the least kick that fails.")] = False,
+    stream: Stream = False,
+    client: Client = None,
+) -> None:
+    """Map the region of attraction: from which starts the loop converges."""
+    if share + refine + nearest + bool(stream or client) > 1:
+        raise InputError("Give only one of --share, --refine, --nearest-failure and --stream.")
+    if stream or client:
+        job.read("roa", ac.stream)
+        _stream(job, client, metrics=None)
+    elif share:
+        starts = job.read("roa", ac.converged_share).arguments("roa")["starts"]
+        if isinstance(starts, ac.Grid):  # an interval needs random points: take the grid's box
+            starts = ac.Box({name: (v.min(), v.max()) for name, v in starts.axes.items()})
+        _finish(job, *job.save(job.run(ac.converged_share, starts=starts)), f"Starts: {starts}")
+    elif nearest:
+        job.read("roa", ac.nearest_failure)
+        found = job.run(ac.nearest_failure)
+        _finish(job, *job.save(found), str(found))
+    else:
+        function = ac.refined_region if refine else ac.region_of_attraction
+        job.read("roa", function)
+        _finish(job, *job.save(job.run(function)))
+
+
+@_verb("basins driven-pendulum --set plant.torque=0.31")
+def basins(job: Job) -> None:
+    """Find the loop's attractors, and which starts reach each."""
+    job.read("basins", ac.basins)
+    _finish(job, *job.save(job.run(ac.basins)))
+
+
+@_verb("sweep chain --set 'over.controller.eta=[1, 10, 100]' --csv")
+def sweep(job: Job, stream: Stream = False, client: Client = None) -> None:
+    """Measure the loop over parameters and starts."""
+    job.read("sweep", ac.stream if stream or client else ac.sweep)
+    if stream or client:
+        _stream(job, client)
+    else:
+        _finish(job, *job.save(job.run(ac.sweep)))
+
+
+@_verb("margin chain --set parameter=hardware.sample_time --set 'between=[0.01, 1]'")
+def margin(job: Job) -> None:
+    """Find how far a parameter, such as a delay, can go before the loop fails."""
+    job.read("margin", ac.margin)
+    found = job.run(ac.margin)
+    dataset, stem = job.save(found)
+    job.write_views(dataset, stem, figures(dataset))
+    _report(job, dataset, [], repr(found))
+    if found.value != found.value:  # NaN: the range holds no boundary
+        raise typer.Exit(Exit.NOT_ACHIEVED)
+
+
+@_verb("compare cart-pendulum --format pdf")
+def compare(job: Job) -> None:
+    """Run several controllers on one plant, for a table and overlaid plots."""
+    job.read("compare", ac.compare)
+    _finish(job, *job.save(job.run(ac.compare, progress=False)))
+
+
+@_verb("tune cart-pendulum", "simulate results/cart-pendulum-tune.toml")
+def tune(job: Job) -> None:
+    """Tune gains by gradient, and write the tuned study. Ctrl-C keeps the best so far."""
+    study = job.read("tune", ac.tune)
+    tuned = job.run(ac.tune)
+    dataset, stem = job.save(tuned)
+    job.files.append(study.with_loop(tuned.loop).save(f"{stem}.toml", overwrite=job.overwrite))
+    values = [f"{path} = {value.round(6).tolist()}" for path, value in tuned.parameters.items()]
+    responses = functools.partial(ac.plots.before_and_after, tuned)
+    _finish(job, dataset, stem, tuned.message, *values, responses=responses)
+    if tuned.interrupted or not tuned.succeeded:
+        raise typer.Exit(Exit.INTERRUPTED if tuned.interrupted else Exit.NOT_ACHIEVED)
+
+
+@_verb("reproduce single-neuron --out results")
+def reproduce(
+    output: Output,
+    paper: Annotated[str | None, typer.Argument(help="One paper. By default, all four.")] = None,
+) -> None:
+    """Rerun the papers' figures and tables, and report what matches."""
+    with output.running("reproduce") as report:
+        folder = output.free_stem(f"reproduce-{paper}" if paper else "reproduce")
+        found = ac.studies.reproduce(paper, out=folder, overwrite=output.overwrite, progress=report)
+    output.files += [folder / "report.md", folder / "report.json", *map(folder.joinpath, found)]
+    rows = [
+        {"paper": name} | {v.value: sum(c.verdict == v for c in claims) for v in ac.studies.Verdict}
+        for name, claims in found.items()
+    ]
+    output.report(rows)
+
+
+@_verb("bench", "bench my-study.toml --set 'sizes=[100, 10000]'")
+def bench(
+    files: Files,
+    study: Annotated[str, typer.Argument(help="The study whose map is timed.")] = "chain",
+    settings: Settings = None,
+) -> None:
+    """Time this computer's devices, engines and precisions against the batch size."""
+    job = Job(**dataclasses.asdict(files), source=study, settings=settings)
+    job.read("bench", ac.bench)
+    dataset, stem = job.save(job.run(ac.bench))
+    text = as_json(dataset.to_dict())
+    job.files.append(ac.analysis.write_atomically(f"{stem}.json", text, overwrite=job.overwrite))
+    _finish(job, dataset, stem)
+
+
+@_verb("plot results/chain-roa.nc --format pdf --csv")
+def plot(
+    files: Files,
+    result: Annotated[Path, typer.Argument(help="A saved result.")],
+    x: Annotated[str | None, typer.Option(help="What a map or a curve has across.")] = None,
+    y: Annotated[str | None, typer.Option(help="What a map has upwards.")] = None,
+    signal: Annotated[list[str] | None, typer.Option(help="A signal to draw. Repeatable.")] = None,
+) -> None:
+    """Draw a saved result again, or export it to CSV. It runs no model."""
+    dataset = ac.load(result)
+    drawings = figures(dataset, x=x, y=y, signals=signal)
+    files.check_writable()
+    files.report(files.write_views(dataset, files.free_stem(f"{result.stem}-plot"), drawings))
+
+
+@_verb("list", name="list")
+def list_studies(json: AsJson = False) -> None:
+    """List the shipped studies."""
+    studies = ac.studies.shipped_studies()
+    if json:
+        print(as_json(studies))
+    else:
+        print_table(["study", "description"], [list(pair) for pair in studies.items()])
+
+
+@_verb("show chain > my-study.toml", "show results/chain-roa.nc")
+def show(
+    study: Annotated[str, typer.Argument(help="A study, or a result whose study is wanted.")],
+    settings: Settings = None,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Write it here.")] = None,
+    json: AsJson = False,
+    overwrite: Annotated[bool, _flag("--overwrite", "Replace the file.")] = False,
+) -> None:
+    """Print a study, to start your own from."""
+    if study.endswith(".nc"):
+        if not (text := ac.load(study).attrs.get("study")):
+            raise InputError(
+                f"{study} was not made from a study. Its attribute `loop` has its loop."
+            )
+        found = ac.studies.Study(text, study, Path(study).parent)
+    else:
+        found = ac.load_study(study)
+    if settings:
+        found = found.updated(parsed_settings(settings))
+        found.loop  # noqa: B018 - checks what was set
+    if out is not None:
+        if out.is_dir() or not out.suffix:
+            out /= f"{found.name}.toml"
+        print(f"wrote {found.save(out, overwrite=overwrite)}")
+    else:
+        print(as_json(found.document) if json else found.text_for(Path()).rstrip())

@@ -1,0 +1,60 @@
+"""Which figures and remarks suit a result, going by what it holds."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import adaptivectl as ac
+
+
+def figures(result: Any, **choices: Any) -> dict[str, Callable[[], Any]]:
+    """A function that draws each figure, by the suffix of its file."""
+    from ..studies import keys_of
+
+    given = {name: value for name, value in choices.items() if value}
+    drawings = {suffix: getattr(ac.plots, name) for suffix, name in _plots_for(result).items()}
+    taken = {suffix: keys_of(draw).types.keys() & given for suffix, draw in drawings.items()}
+    for name in given.keys() - set().union(*taken.values()):
+        raise ac.InputError(f"This result's figures have no choice of {name}. Leave it out.")
+    return {
+        suffix: functools.partial(draw, result, **{name: given[name] for name in taken[suffix]})
+        for suffix, draw in drawings.items()
+    }
+
+
+def _plots_for(result: Any) -> dict[str, str]:
+    if "t" in result.dims:
+        return {"": "trajectory"}
+    if "outcome" not in result:
+        for name, plot in (("throughput", "throughput"), ("share", "share_curve")):
+            if name in result:
+                return {"": plot} if result[name].ndim else {}
+        return {"": "tuning_history" if "iteration" in result.dims else "trade_off"}
+    if "attractor" in result:
+        return {"": "basin_map"}
+    swept = ac.analysis.swept_dimensions(result)
+    if "margin" in result.attrs or len(ac.analysis.measures(result)) > 1:
+        return {"": "metric_curves"} | ({".map": "region_map"} if len(swept) > 1 else {})
+    return {"": "region_map"}
+
+
+def notes(result: Any) -> list[str]:
+    """How the result was made, and why any run failed."""
+    attrs, lines = result.attrs, []
+    if "path" in attrs:
+        why = f": {attrs['path_reason']}" if attrs["path"] != "native" else "."
+        lines.append(f"Ran on the {attrs['path']} path{why}")
+    if "spot_checks" in attrs:
+        lines.append(
+            f"Simulated {attrs['simulated']:,} of {result['outcome'].size:,} cells. "
+            f"{attrs['spot_check_misses']:,} of {attrs['spot_checks']:,} spot checks missed."
+        )
+    if "reason" in result:
+        import numpy as np
+
+        reasons = result["reason"].values
+        if "t" not in result.dims:
+            reasons = reasons[result["outcome"].values == ac.Outcome.FAILED]
+        for code, count in zip(*np.unique(reasons[reasons != 0], return_counts=True), strict=True):
+            lines.append(f"{count:,} run(s) ended early: {ac.Reason(code).description}.")
+    return lines

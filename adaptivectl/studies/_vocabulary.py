@@ -1,0 +1,73 @@
+"""What a study's `type` can name: the library's parts, and the user's own."""
+
+import hashlib
+import importlib
+import re
+import sys
+import types
+from pathlib import Path
+from typing import Any
+
+from .._errors import InputError, unknown
+
+OWN = re.compile(r"(.+\.py):([\w.]+)")
+_PARTS = ("plants", "controllers", "adaptation", "loop.waveforms", "loop.metrics")
+_OTHERS = {
+    "adaptivectl.analysis": ("Grid", "Box", "Ball", "Points", "load_starts", "load_table"),
+    "adaptivectl.loop": ("Hardware",),
+    "adaptivectl.loop._metric": ("WeightedSum", "Windowed"),
+    "numpy": ("linspace", "geomspace"),
+}
+_LIBRARIES = ("diffrax", "optax")
+
+
+def _homes() -> dict[str, str]:
+    """The module of each name that needs no prefix."""
+    modules = [f"adaptivectl.{name}" for name in _PARTS]
+    listed = {module: importlib.import_module(module).__all__ for module in modules} | _OTHERS
+    return {name: module for module, names in listed.items() for name in names}
+
+
+def _own_module(path: Path) -> types.ModuleType:
+    """The user's file, run once for each version of its text."""
+    if not path.is_file():
+        raise InputError(f"There is no file {path}. Put it beside the study.")
+    source = path.read_bytes()
+    name = f"study_model_{hashlib.sha256(bytes(path) + source).hexdigest()[:16]}"
+    if name not in sys.modules:
+        module = sys.modules[name] = types.ModuleType(name)
+        module.__file__ = str(path)
+        sys.path.insert(0, str(path.parent))
+        try:
+            exec(compile(source, path, "exec"), vars(module))
+        except BaseException:
+            del sys.modules[name]
+            raise
+        finally:
+            sys.path.remove(str(path.parent))
+    return sys.modules[name]
+
+
+def _member(owner: Any, name: str, kind: str) -> Any:
+    if name.startswith("_") or not hasattr(owner, name):
+        public = (n for n in dir(owner) if n[0] != "_" and callable(getattr(owner, n, None)))
+        raise unknown(kind, name, public)
+    return getattr(owner, name)
+
+
+def named(name: str) -> Any:
+    """The object called, for example, "PID", "diffrax.Dopri5" or "model.py:Pendulum"."""
+    if own := OWN.fullmatch(name):
+        found = _own_module(Path(own[1]))
+        for part in own[2].split("."):
+            found = _member(found, part, f"name in {Path(own[1]).name}:")
+        return found
+    first, _, member = name.partition(".")
+    if first in _LIBRARIES:
+        return _member(importlib.import_module(first), member, f"name in {first}:")
+    homes = _homes()
+    if first not in homes:
+        advice = f'For a class of your own, write "FILE.py:{first}".'
+        raise InputError(f"{unknown('type', name, homes)} {advice}")
+    found = getattr(importlib.import_module(homes[first]), first)
+    return _member(found, member, f"method of {first}:") if member else found
