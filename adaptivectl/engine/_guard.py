@@ -26,15 +26,7 @@ class Guarded(System):
     @classmethod
     def along(cls, system: System, tangents: PyTree) -> "Guarded":
         """Guard the leaves of `system` whose entry in `tangents` is not None."""
-        random = np.random.default_rng(0)
-
-        def direction(tangent: Any, leaf: Any) -> Any:
-            if tangent is None:
-                return None
-            size = jnp.maximum(jnp.abs(jax.lax.stop_gradient(leaf)), 1e-2)
-            return size * _signed_noise(random, leaf)
-
-        return cls(system, jax.tree.map(direction, tangents, system, is_leaf=lambda v: v is None))
+        return cls(system, random_direction(system, tangents))
 
     @property
     def t1(self) -> Array:  # type: ignore[override]
@@ -101,10 +93,23 @@ class Guarded(System):
         return self.system.sample(t, y[0], memory[0])
 
 
-def _signed_noise(random: np.random.Generator, like: Array) -> Array:
-    """Random entries that keep away from zero, so that no direction goes unguarded."""
-    shape = jnp.shape(like)
-    return jnp.asarray(random.uniform(0.5, 1, shape) * random.choice([-1, 1], shape), like.dtype)
+def random_direction(tree: PyTree, chosen: PyTree = None) -> PyTree:
+    """A fixed random change of about the size of each number in `tree`, and never near zero.
+
+    With `chosen`, it covers only the leaves whose entry there is not None.
+    """
+    random = np.random.default_rng(0)
+
+    def direction(entry: Any, leaf: Any) -> Any:
+        if entry is None:
+            return None
+        shape = jnp.shape(leaf)
+        noise = random.uniform(0.5, 1, shape) * random.choice([-1, 1], shape)
+        size = jnp.maximum(jnp.abs(jax.lax.stop_gradient(leaf)), 1e-2)
+        return size * jnp.asarray(noise, size.dtype)
+
+    entries = tree if chosen is None else chosen
+    return jax.tree.map(direction, entries, tree, is_leaf=lambda v: v is None)
 
 
 def _finite_or_zero(tangent: Array | None, value: Array | None) -> Array | None:

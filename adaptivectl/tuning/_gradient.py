@@ -46,6 +46,7 @@ def gradient(
     positions = np.unique(np.concatenate([place.ravel() for place in places.values()]))
     metrics = {"cost": checked_metric("cost", cost)}
     sensitivities = Sensitivities(plan, t1, metrics, positions, mode, options)
+    sensitivities.refuse_jumps(plan.count, plan.rows)
     measured = sensitivities.run(plan.count, plan.rows, options.get("progress"))
     lost, values, slopes = measured.lost, measured.values[:, 0], measured.slopes[:, 0]
 

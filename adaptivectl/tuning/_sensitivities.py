@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, PyTree
 
 from .._errors import InputError, unknown
 from ..analysis import Options, Plan, Sweep
-from ..engine import Accuracy, Progress, Reason, solve
+from ..engine import Accuracy, Batch, Progress, Reason, Watched, solve
 from ..loop import Metric, Trial
 
 Mode = Literal["auto", "forward", "reverse"]
@@ -99,10 +99,18 @@ class Sensitivities:
         forward = self._wrt if self.mode == "forward" else ()
         self.sweep = Sweep(plan, t1, metrics, options, forward)
 
+    def refuse_jumps(self, count: int, rows: Rows) -> None:
+        """Raise `InputError` if a run crosses a jump that its derivative would miss."""
+        sweep = self.sweep
+        watched = Watched.if_suspect(sweep.trial, sweep.plan.width, self._wrt)
+        if watched is not None:
+            batch = Batch(watched, sweep.plan.width, sweep.accuracy, sweep.execution)
+            watched.refuse_jumps(batch.run(count, rows)[0], sweep.plan.count)
+
     def run(self, count: int, rows: Rows, progress: Progress | None = None) -> Measured:
         run = self.sweep.batch.run if self.mode == "forward" else self._reverse
         report, derivatives = run(count, rows, progress)
-        values = _stacked(report["metrics"], self._names, (count,), np)
+        values = stacked(report["metrics"], self._names, (count,), np)
         slopes = [derivatives["metrics"][name].reshape(count, -1) for name in self._names]
         verdicts = (report[name] for name in ("outcome", "reason", "steps"))
         return Measured(values.astype(float), np.stack(slopes, 1).astype(float), *verdicts)
@@ -138,7 +146,8 @@ class Sensitivities:
         return jax.tree.map(lambda *parts: np.concatenate(parts), *pieces)  # type: ignore[no-any-return]
 
 
-def _stacked(metrics: Mapping[str, Any], names: Any, runs: tuple[int, ...], xp: Any) -> Any:
+def stacked(metrics: Mapping[str, Any], names: Any, runs: tuple[int, ...], xp: Any) -> Any:
+    """The named metrics along a last axis, refused unless each is one number for each run."""
     for name in names:
         if metrics[name].size != np.prod(runs):
             raise InputError(
@@ -153,8 +162,9 @@ def _pull_back(trial: Trial, accuracy: Accuracy, rows: Array, wrt: tuple[int, ..
     names, positions = tuple(trial.metrics), np.array(wrt)
 
     def measure(row: Array, numbers: Array) -> tuple[Array, PyTree]:
-        report = solve(trial.bind(row.at[positions].set(numbers)), accuracy, None).report
-        return _stacked(report["metrics"], names, (), jnp), report
+        system = trial.bind(row.at[positions].set(numbers))
+        report = solve(system, accuracy, None, screened=True).report
+        return stacked(report["metrics"], names, (), jnp), report
 
     def one(row: Array) -> PyTree:
         _, pull, report = jax.vjp(functools.partial(measure, row), row[positions], has_aux=True)

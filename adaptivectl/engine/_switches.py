@@ -1,0 +1,249 @@
+"""Finds the runs that cross a jump whose place depends on the state or on a parameter.
+
+Autodiff sees each side of such a jump but not the jump's own movement, so the derivative of the
+run is wrong, and through a quantiser it is zero. A model is first read for switches. Only if it
+has one is it run again, with each step bisected to tell a real jump from a continuous kink.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, PyTree
+
+from .._errors import InputError
+from ..compiler import subroutine
+from ._dependence import Trait, traits_of
+from ._guard import random_direction
+from ._system import Ending, Reason, Span, System, choose, lesser
+
+_REMEDY = (
+    "crosses a switch or a quantiser's step (sign, round, floor, or a `where` that jumps), and "
+    "autodiff would miss the jump. Replace it by a smooth function such as tanh(s / width), or "
+    "leave out hardware.quantisation, for the gradient; or compare values with `sweep`."
+)
+
+# A change that survives the last few halvings of a step is a jump. That of a kink falls by 64.
+_HALVINGS, _LAST_HALVINGS = 20, 6
+# A jump at the very start of a step is a known break, or a start that rests on the switch.
+_FIRST_FRACTION = 1e-6
+
+
+class _Suspects(NamedTuple):
+    """Whether to look within steps and across breaks, and which leaves of memory can move."""
+
+    steps: bool
+    breaks: bool
+    moving: tuple[bool, ...]
+
+
+def _suspects(nudged: Callable[[Array], System]) -> _Suspects:
+    """`nudged(size)` is the system, with everything that is differentiated moved by `size`."""
+
+    def each(trait: Trait, tree: PyTree) -> PyTree:
+        return jax.tree.map(lambda _: trait, tree)
+
+    def jumps(traits: PyTree) -> bool:
+        return any(Trait.JUMPS in trait for trait in jax.tree.leaves(traits))
+
+    zero = jnp.zeros(())
+    y, memory = jax.eval_shape(lambda size: nudged(size).initial(), zero)
+    field = traits_of(lambda size, *at: nudged(size).field(*at), zero, zero, y, memory)
+    cross = traits_of(lambda size, *at: nudged(size).cross_break(*at), zero, zero, y, memory)
+    given, held = (Trait.MOVES, Trait.NONE, each(Trait.MOVES, y)), each(Trait.NONE, memory)
+    for _ in jax.tree.leaves(memory):  # each break can pass the movement on to one more leaf
+        held = jax.tree.map(lambda trait: trait & Trait.MOVES, cross(*given, held)[1])
+    moving = tuple(map(bool, jax.tree.leaves(held)))
+    steps = jumps(field(*given, held))
+    return _Suspects(steps, jumps(cross(*given, held)) or (steps and any(moving)), moving)
+
+
+class _Probe(NamedTuple):
+    fraction: Array
+    value: Array
+    slope: Array
+
+
+def _bisect(along: Callable[[Array], PyTree], like: Array) -> tuple[Array, _Probe, _Probe]:
+    """Which elements of `along` jump between the fractions 0 and 1, and the two sides."""
+    noise = np.sqrt(jnp.finfo(like.dtype).eps).item()
+
+    @subroutine
+    def probe(fraction: Array) -> _Probe:
+        flat = jax.jvp(lambda f: ravel_pytree(along(f))[0], (fraction,), (jnp.ones_like(like),))
+        return _Probe(fraction, *flat)
+
+    ends = probe(jnp.full_like(like, _FIRST_FRACTION)), probe(jnp.ones_like(like))
+    size = jnp.abs(ends[0].value) + jnp.abs(ends[1].value)
+
+    def unexplained(a: _Probe, b: _Probe) -> Array:
+        expected = (b.fraction - a.fraction) * (a.slope + b.slope) / 2
+        missed = b.value - a.value - jnp.where(jnp.isfinite(expected), expected, 0)
+        return jnp.max(jnp.abs(missed) / (size + noise))
+
+    def halve(_: Any, sides: tuple[_Probe, _Probe]) -> tuple[_Probe, _Probe]:
+        low, high = sides
+        middle = probe((low.fraction + high.fraction) / 2)
+        left = unexplained(low, middle) > unexplained(middle, high)
+        return choose(left, (low, middle), (middle, high))
+
+    wide = jax.lax.fori_loop(0, _HALVINGS, halve, ends)
+    low, high = jax.lax.fori_loop(0, _LAST_HALVINGS, halve, wide)
+    change, wide_change = (jnp.abs(b.value - a.value) for a, b in ((low, high), wide))
+    return (change > wide_change / 2) & (change > noise * (1 + size)), low, high
+
+
+def _between(first: PyTree, last: PyTree, fraction: Array) -> PyTree:
+    return jax.tree.map(lambda a, b: a + fraction * (b - a), first, last)
+
+
+def _nudge(like: Array) -> float:
+    """Far more than a bisected step, and far less than any real change."""
+    return float(jnp.finfo(like.dtype).eps) ** 0.4
+
+
+class _Tally(NamedTuple):
+    """`past` has `y` and the moving memory at the last two breaks, which span a whole sample
+    even where a delay puts another break inside it.
+    """
+
+    inner: PyTree
+    first_jump: Array
+    past: tuple[PyTree, PyTree]
+
+
+class Watched(System):
+    """`system`, reporting the `reason` for its end and the time of its `first_jump`.
+
+    In `nudged` the differentiated parameters are slightly changed: by `bind`, if they are the
+    positions `wrt` of a row.
+    """
+
+    system: System
+    nudged: System
+    suspects: _Suspects = eqx.field(static=True)
+    wrt: tuple[int, ...] = eqx.field(static=True, default=())
+
+    @classmethod
+    def if_suspect(cls, system: System, columns: int, wrt: tuple[int, ...]) -> Self | None:
+        """The watched system, or None if no switch in it depends on what is differentiated."""
+        suspects = _row_suspects(system, columns, wrt)
+        return cls(system, system, _Suspects(*suspects), wrt) if any(suspects[:2]) else None
+
+    @staticmethod
+    def refuse_jumps(reports: PyTree, starts: int) -> None:
+        """Raise if one of a batch's runs met a jump. A run that diverged has no derivative."""
+        diverged = np.isin(reports["reason"], (Reason.ESCAPED, Reason.LIMIT))
+        for run in np.flatnonzero(np.isfinite(reports["first_jump"]) & ~diverged)[:1]:
+            time, start = reports["first_jump"][run], run % starts
+            raise InputError(f"The gradient is refused: at t = {time:.4g}, start {start} {_REMEDY}")
+
+    @property
+    def t1(self) -> Array:
+        return self.system.t1
+
+    @property
+    def has_breaks(self) -> bool:
+        return self.system.has_breaks
+
+    def bind(self, row: Array) -> Self:
+        moved = row + _nudge(row) * random_direction(row) * np.isin(range(row.size), self.wrt)
+        return type(self)(self.system.bind(row), self.system.bind(moved), self.suspects)
+
+    def initial(self) -> tuple[PyTree, PyTree]:
+        return self.system.initial()
+
+    def field(self, t: Array, y: PyTree, memory: PyTree) -> PyTree:
+        return self.system.field(t, y, memory)
+
+    def next_break(self, t: Array, memory: PyTree) -> Array:
+        return self.system.next_break(t, memory)
+
+    def cross_break(self, t: Array, y: PyTree, memory: PyTree) -> tuple[PyTree, PyTree]:
+        return self.system.cross_break(t, y, memory)
+
+    def start_tally(self, y: PyTree, memory: PyTree) -> _Tally:
+        point = self._moving(y, memory) if self.suspects.breaks else None
+        never = jnp.full_like(self.t1, jnp.inf)
+        return _Tally(self.system.start_tally(y, memory), never, (point, point))
+
+    def observe(self, tally: _Tally, span: Span) -> _Tally:
+        jumped, past = jnp.bool_(False), tally.past
+        if self.suspects.steps:
+            jumped |= self._jumps_within(span)
+        if self.suspects.breaks:
+            point = self._moving(span.at(1.0)[1], span.memory)
+            at_break = span.t1 >= self.system.next_break(span.t0, span.memory)
+            jumped |= self._jumps_since(past[0], point, span)
+            past = choose(at_break, (past[1], point), past)
+        first_jump = lesser(jnp.where(jumped, span.t1, jnp.inf), tally.first_jump)
+        return _Tally(self.system.observe(tally.inner, span), first_jump, past)
+
+    def _jumps_within(self, span: Span) -> Array:
+        path = functools.partial(_between, span.at(0.0), span.at(1.0))
+        jumps, *sides = _bisect(lambda f: self.system.field(*path(f), span.memory), span.t1)
+        shift = random_direction(span.at(0.0)[1])
+
+        def nudged(side: _Probe) -> Array:
+            t, y = path(side.fraction)
+            y = jax.tree.map(lambda v, d: v + _nudge(t) * d, y, shift)
+            return ravel_pytree(self.nudged.field(t, y, span.memory))[0]
+
+        # A jump that stays put when all else is nudged is fixed in time, and does no harm.
+        low, high = sides
+        moves = jnp.abs(nudged(high) - nudged(low)) < jnp.abs(high.value - low.value) / 2
+        return (jumps & moves).any()
+
+    def _jumps_since(self, then: PyTree, now: PyTree, span: Span) -> Array:
+        """Whether what follows a break jumps, as the state goes in a line from then to now."""
+        leaves, tree = jax.tree.flatten(span.memory)
+
+        def following(fraction: Array) -> PyTree:
+            y, moving = _between(then, now, fraction)
+            memory = tree.unflatten(eqx.combine(moving, leaves))
+            rate = self.system.field(span.at(1.0)[0], y, memory)
+            return rate, self.system.cross_break(span.t1, y, memory)
+
+        return _bisect(following, span.t1)[0].any()
+
+    def _moving(self, y: PyTree, memory: PyTree) -> PyTree:
+        return y, eqx.filter(jax.tree.leaves(memory), list(self.suspects.moving))
+
+    def check(self, y: PyTree, tally: _Tally) -> Array:
+        return self.system.check(y, tally.inner)
+
+    def report(self, ending: Ending) -> PyTree:
+        return {"reason": ending.reason, "first_jump": ending.tally.first_jump}
+
+    def sample(self, t: Array, y: PyTree, memory: PyTree) -> PyTree:
+        return self.system.sample(t, y, memory)
+
+
+@eqx.filter_jit  # so that a model is read once
+def _row_suspects(system: System, columns: int, wrt: tuple[int, ...]) -> _Suspects:
+    return _suspects(lambda size: system.bind(size + jnp.zeros(columns)))
+
+
+def refusing_jumps(system: System, tangents: PyTree, run: Callable[[System], PyTree]) -> System:
+    """`system`, made to raise when it is used if its run meets a jump. `run` gives a report.
+
+    The leaves that are differentiated are those whose entry in `tangents` is not None.
+    """
+    arrays, rest = eqx.partition(system, eqx.is_inexact_array)
+    fixed = eqx.combine(jax.lax.stop_gradient(arrays), rest)
+    direction = random_direction(fixed, tangents)
+
+    def nudged(size: Any) -> System:
+        return eqx.apply_updates(fixed, jax.tree.map(lambda d: size * d, direction))
+
+    suspects = _suspects(nudged)
+    if not (suspects.steps or suspects.breaks):
+        return system
+    report = run(Watched(fixed, nudged(_nudge(fixed.t1)), suspects))
+    jumped = jnp.isfinite(report["first_jump"])
+    return eqx.error_if(system, jumped, f"The gradient is refused: the run {_REMEDY}")

@@ -1,0 +1,116 @@
+"""A gradient through a jump is refused, and one through a kink or a known jump is right."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from differences import central_differences
+from models import Lag, SecondOrder
+
+import adaptivectl as ac
+
+COST = ac.metrics.ise("x")
+REFUSED = "gradient is refused.*switch"
+
+
+def driven(law, hardware=None):
+    """An oscillator under u = law(gain, t, x)."""
+
+    class Law(ac.Controller):
+        gain: float = 0.8
+
+        def law(self, t, x, state, r):
+            return law(self.gain, t, x)
+
+    return ac.ClosedLoop(SecondOrder(), Law(), hardware=hardware)
+
+
+def slope(loop, wrt="controller.gain", **options):
+    return ac.gradient(loop, [1, 0], t1=8, cost=COST, wrt=wrt, **options)[1][wrt]
+
+
+JUMPS = {
+    "sign": lambda k, t, x: 0.1 * k * jnp.sign(x[0]),
+    "floor": lambda k, t, x: 0.02 * jnp.floor(k * x[0] / 0.2),
+    "small step on a slope": lambda k, t, x: -k * x[1] + jnp.where(x[0] > 0.5, 1e-4, 0),
+    "time set by the parameter": lambda k, t, x: jnp.where(t > k, 1.0, 0),
+    "branch": lambda k, t, x: jax.lax.cond(x[0] > 0.5, lambda: -k, lambda: 0 * k),
+}
+KINKS = {
+    "dead zone": lambda k, t, x: -k * jnp.where(abs(x[1]) > 0.1, x[1] - 0.1 * jnp.sign(x[1]), 0),
+    "signed root": lambda k, t, x: 0.1 * k * jnp.sign(x[0]) * jnp.abs(x[0]) ** 0.9,
+    "switch never reached": lambda k, t, x: jnp.where(x[0] > 2, 1, -k * x[1]),
+    "switch in time": lambda k, t, x: jnp.where(t > 2, k, 0) + jnp.where(x[0] > 0, x[0], 0) / 2,
+}
+
+
+@pytest.mark.parametrize("name", JUMPS)
+def test_a_jump_is_refused(name):
+    with pytest.raises(ac.InputError, match=REFUSED):
+        slope(driven(JUMPS[name]))
+
+
+@pytest.mark.parametrize("name", KINKS)
+def test_a_kink_is_right(name):
+    loop = driven(KINKS[name])
+    expected = central_differences(loop, [1, 0], 8, COST, "controller.gain")
+    np.testing.assert_allclose(slope(loop), expected, rtol=2e-4)
+
+
+@pytest.mark.parametrize("resolution", [0.1, 1e-6])
+def test_a_quantiser_is_refused_however_fine(resolution):
+    hardware = ac.Hardware(sample_time=0.05, delay=0.07, quantisation=resolution)
+    loop = ac.ClosedLoop(SecondOrder(), ac.controllers.StateFeedback([[1, 1]]), hardware=hardware)
+    with pytest.raises(ac.InputError, match=REFUSED):
+        slope(loop, "plant.damping")
+
+
+def test_a_sampled_switch_on_the_controllers_own_state_is_refused():
+    class Counter(ac.Controller):
+        rate: float = 1.0
+
+        def initial_state(self, t, x, r):
+            return 0.0
+
+        def law(self, t, x, state, r):
+            return ac.Action(jnp.round(state), self.rate)
+
+    loop = ac.ClosedLoop(SecondOrder(), Counter(), hardware=ac.Hardware(0.05, delay=0.02))
+    with pytest.raises(ac.InputError, match=REFUSED):
+        slope(loop, "controller.rate")
+
+
+def test_a_cost_that_counts_time_past_a_threshold_is_refused():
+    cost = ac.metrics.integral(lambda now: jnp.where(now["x"] > 0.5, 1.0, 0))
+    with pytest.raises(ac.InputError, match=r"at t = 0\.693"):
+        ac.gradient(ac.ClosedLoop(Lag()), [1], t1=2, cost=cost, wrt="plant.pole")
+
+
+def test_known_jumps_and_sampled_kinks_are_right():
+    hardware = ac.Hardware(0.1, delay=0.23, noise=0.01, dead_zone=0.05, saturation=0.5, lag=0.1)
+    loop = ac.ClosedLoop(
+        SecondOrder(),
+        driven(KINKS["dead zone"]).controller,
+        disturbance=ac.waveforms.Step(1, time=2.05),
+        hardware=hardware,
+    )
+    paths = ["controller.gain", "hardware.delay", "hardware.saturation", "disturbance.time"]
+    _, grads = ac.gradient(loop, [1, 0], t1=8, cost=COST, wrt=paths)
+    for path in paths:
+        expected = central_differences(loop, [1, 0], 8, COST, path)
+        np.testing.assert_allclose(grads[path], expected, rtol=1e-4, err_msg=path)
+
+
+def test_jax_grad_is_refused_only_for_the_runs_that_cross():
+    loop = driven(KINKS["switch never reached"])
+
+    @jax.jit
+    @jax.grad
+    def derivative(gain, start):
+        run = ac.simulate(loop.with_parameters({"controller.gain": gain}), start, t1=8, ts=[2.0])
+        return run.x[0, 0]
+
+    expected = central_differences(loop, [1, 0], 2, ac.metrics.final("position"), "controller.gain")
+    np.testing.assert_allclose(derivative(0.8, jnp.array([1.0, 0])), expected, rtol=1e-5)
+    with pytest.raises((RuntimeError, ValueError), match=REFUSED):
+        derivative(0.8, jnp.array([3.0, 0])).block_until_ready()
