@@ -22,7 +22,8 @@ Others = Literal["refuse", "ignore", "keep"]
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?", re.ASCII)
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 _WITH_UNIT = re.compile(r"(.+?)\s*(?:\((.*)\)|\[(\D*)\])")
-_COMMENT = ("#", "%")
+# A spreadsheet's errors, such as #DIV/0! and #N/A, are not comments.
+_COMMENT = re.compile(r"%|#(?![^a-z ]+$)")
 _TOP_ROWS = 100
 _TIME_NAMES = ("t", "time", "times")
 _SPELLINGS = {"sec": "s", "second": "s", "seconds": "s", "radian": "rad", "radians": "rad"}
@@ -60,10 +61,10 @@ def _match(cell: str, names: Sequence[str]) -> str | None:
 def _rows(text: str, names: Sequence[str]) -> tuple[list[_Row], str]:
     """The rows that hold anything, and their separator, which the last row of numbers shows."""
     lines = [line.strip(" ") for line in text.replace("\N{MINUS SIGN}", "-").splitlines()]
-    last = next((s for s in reversed(lines) if re.search(r"\d", s) and s[0] not in _COMMENT), "")
-    separator = next((mark for mark in ";\t|," if mark in last), " ")
+    last = next((s for s in reversed(lines) if re.search(r"\d", s) and s[0] not in "#%"), "")
+    separator = next((mark for mark in ";\t|, " if mark in last), "\t")
     if separator == "," and _match(lines[0], names) and "," not in lines[0]:
-        separator = ";"  # one column, so its commas are decimal
+        separator = "\t"  # one column, so its commas are decimal
     rows = []
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     for cells in reader:
@@ -79,10 +80,10 @@ def _split_heading(rows: list[_Row], names: Sequence[str]) -> tuple[list[str] | 
     """The heading, if there is one, and the rows below it. Titles and comments are dropped."""
 
     def below(first: int) -> list[_Row]:
-        return [row for row in rows[first:] if not row.cells[0].startswith(_COMMENT)]
+        return [row for row in rows[first:] if not _COMMENT.match(row.cells[0])]
 
     def words(cells: list[str]) -> list[str]:  # NumPy writes its heading as a comment
-        return cells[1:] if cells[0] in _COMMENT else [cells[0].lstrip("#% "), *cells[1:]]
+        return cells[1:] if cells[0] in ("#", "%") else [cells[0].lstrip("#% "), *cells[1:]]
 
     def rank(cells: list[str]) -> tuple[int, int]:
         return sum(_match(cell, names) is not None for cell in cells), len(cells)

@@ -12,7 +12,15 @@ import xarray as xr
 from ._storage import as_dataset, write_atomically
 
 _ELEMENT_AXIS = re.compile(r".*\.axis\d+")
+_MAIN = ("outcome", "cost")
 _BOOKKEEPING = ("outcome", "reason", "end_time", "steps")
+
+
+class _Summary(pd.DataFrame):
+    """A table that prints every column. By default, pandas hides those past the 80th character."""
+
+    def __repr__(self) -> str:
+        return self.to_string(max_rows=40, float_format="{:.4g}".format)
 
 
 def swept_dimensions(result: xr.Dataset) -> list[str]:
@@ -73,27 +81,54 @@ def _batch_summary(result: xr.Dataset) -> xr.Dataset:
     return xr.Dataset({name: column.variable for name, column in columns.items()}, coordinates)
 
 
+def _attractor_summary(result: xr.Dataset) -> pd.DataFrame:
+    """The attractors, then the shares that reach none, under their negative labels."""
+    shown = ("kind", "share", "share_low", "share_high", "period")
+    points = result["point"].to_dataset("state")
+    parts = [result[[name for name in shown if name in result]].assign(points)]
+    for label, kind in enumerate(("unresolved", "diverged", "failed"), start=1):
+        rest = xr.Dataset({"share": result[f"{kind}_share"]}).expand_dims(label=[-label])
+        parts.append(rest.assign(kind=("label", [kind])))
+    order = [*swept_dimensions(result), "label"]
+    frame = pd.concat([part.to_dataframe(order) for part in parts])
+    frame = frame[frame["share"] > 0]
+    return frame.sort_index(level=order[:-1], sort_remaining=False) if order[1:] else frame
+
+
 def summary(result: Any) -> pd.DataFrame:
     """A result in brief, as a table that prints in a terminal and in Jupyter.
 
     A map or a sweep gets a row for each combination of swept values: the count of each outcome,
     and the median of each metric over the runs that have one. A comparison gets a row for each
-    controller.
+    controller, and basins one for each attractor.
     """
-    result = as_dataset(result)
+    return _Summary(_in_brief(as_dataset(result)))
+
+
+def _in_brief(result: xr.Dataset) -> pd.DataFrame:
     if "t" in result.dims:
         return _frame(by_element(result.drop_dims("t")))
-    if "outcome" not in result:
-        return _frame(_largest(by_element(result)))
+    if "attractor" in result:
+        return _attractor_summary(result)
+    if "held_out" in result:
+        return result["held_out"].transpose("measure", ...).to_pandas().rename_axis(columns=None)  # type: ignore[union-attr, return-value]
+    if "throughput" in result:
+        best = result["throughput"].max("size").rename("best runs a second")
+        return _frame(xr.merge([best, result[["compile_time", "agreement"]]]))
+    if "outcome" not in result or not result["outcome"].ndim:
+        return _frame(_main_variables(result))
     if result.sizes.get("start") == 1:
         alone = result.isel(start=0, drop=True)
         return _frame(by_element(alone[["outcome"]]).merge(measures(alone), compat="override"))
     return _frame(_batch_summary(result))
 
 
-def _largest(result: xr.Dataset) -> xr.Dataset:
-    """The variables that have the dimensions of the largest."""
-    dims = max(result.data_vars.values(), key=lambda v: (v.size, v.ndim)).dims
+def _main_variables(result: xr.Dataset) -> xr.Dataset:
+    """Those with a value for each time, run or iteration or, failing those, the largest."""
+    result = by_element(result)
+    main = [v for name, v in result.data_vars.items() if "t" in v.dims or name in _MAIN]
+    main = [v for v in main if v.ndim] or list(result.data_vars.values())
+    dims = max(main, key=lambda v: (v.ndim, v.size)).dims
     return result[[name for name, v in result.data_vars.items() if v.dims == dims]]
 
 
@@ -105,7 +140,7 @@ def _inert(cell: Any) -> Any:
 def save_csv(result: Any, path: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
     """Write a result with a row for each run or each time, or a `summary` as it stands."""
     if not isinstance(result, pd.DataFrame):
-        result = _frame(_largest(by_element(as_dataset(result))))
+        result = _frame(_main_variables(as_dataset(result)))
     frame = result.reset_index(drop=result.index.names in (["run"], [None]))
     for name in frame.select_dtypes(exclude=["number", "bool"]):
         frame[name] = frame[name].map({cell: _inert(cell) for cell in frame[name].unique()})

@@ -33,17 +33,24 @@ def _series(run: Run) -> dict[str, dict[str, Any]]:
 
 
 def run_dataset(run: Run, metrics: Mapping[str, Metric] | None = None) -> xr.Dataset:
-    """A variable for each state, input and signal, whose attribute "role" says which it is."""
+    """A variable for each state, input and signal, whose attribute "role" says which it is.
+
+    A metric that has the name of a signal, such as "error", becomes "metric.error".
+    """
     if run.t.ndim > 1:
         raise InputError("This Run holds a batch. Pick one with jax.tree.map(lambda a: a[0], run).")
-    metrics = checked_metrics({} if metrics is None else metrics)
+    plant, series = run.loop.plant, _series(run)
+    taken = {"t", "controller", *(name for named in series.values() for name in named)}
+    metrics = {
+        f"metric.{name}" if name in taken else name: metric
+        for name, metric in checked_metrics({} if metrics is None else metrics).items()
+    }
+    check_metric_names(metrics, ())
     report: dict[str, Any] = {name: np.array([getattr(run, name)]) for name in _VERDICT}
     measured = run.measure(metrics) if metrics else {}
     report["steps"] = np.zeros(1)
     report |= {"metrics": {name: np.array([value]) for name, value in measured.items()}}
     found = {name: v[0] for name, v in variables(report, {"run": 1}).items() if name != "steps"}
-    plant, series = run.loop.plant, _series(run)
-    check_metric_names(metrics, ["t", *(name for named in series.values() for name in named)])
     for role, named in series.items():
         for name, values in named.items():
             key = f"{role}.{name}" if name in found or name == "t" else name

@@ -157,7 +157,10 @@ def roa(
     elif nearest:
         job.read("roa", ac.nearest_failure)
         found = job.run(ac.nearest_failure)
-        _finish(job, *job.save(found), str(found))
+        replay = (
+            {"replay": functools.partial(ac.plots.trajectory, found.run)} if found.start else {}
+        )
+        _finish(job, *job.save(found), str(found), **replay)
     else:
         function = ac.refined_region if refine else ac.region_of_attraction
         job.read("roa", function)

@@ -25,6 +25,8 @@ def figures(result: Any, **choices: Any) -> dict[str, Callable[[], Any]]:
 def _plots_for(result: Any) -> dict[str, str]:
     if "t" in result.dims:
         return {"": "trajectory"}
+    if "max_distance" in result.attrs:  # the nearest failure is one point
+        return {}
     if "outcome" not in result:
         for name, plot in (("throughput", "throughput"), ("share", "share_curve")):
             if name in result:

@@ -63,7 +63,7 @@ def _default_groups(run: xr.Dataset) -> list[tuple[str, list[str]]]:
     plant = [
         (names[0] if len(names) == 1 else f"{role}s", names) for (role, _), names in groups.items()
     ]
-    return [*plant, *((name, [name]) for name in rest)][:_MOST_PANELS]
+    return [*plant, *(("weights" if name == "w" else name, [name]) for name in rest)][:_MOST_PANELS]
 
 
 def _time_panels(ax: Any, count: int) -> tuple[Figure, list[Axes]]:
@@ -72,7 +72,7 @@ def _time_panels(ax: Any, count: int) -> tuple[Figure, list[Axes]]:
     for each in axes[-columns:] if ax is None else axes:
         each.set_xlabel("time (s)")
     for each in axes:
-        each.margins(x=0)
+        each.margins(x=0.01)
     return figure, axes
 
 

@@ -23,7 +23,7 @@ def read_document(text: str) -> Document:
         line = f"\n  {text.split(chr(10))[int(at[1]) - 1].strip()[:100]}" if at else ""
         raise InputError(
             f"This is not valid TOML: {error}. Numbers take a decimal point with a digit on each "
-            f"side, and text takes straight quotes.{line}"
+            f"side, text takes straight quotes, and spaces must be plain.{line}"
         ) from None
     version = document.get("format")
     if type(version) is not int or version < 1:

@@ -54,7 +54,7 @@ _READERS = {"starts": "load_starts", "reference": "load_table", "disturbance": "
 
 
 def verb_keys(verb: str) -> dict[str, Any]:
-    functions = (getattr(ac, name) for name in VERBS[verb] if hasattr(ac, name))
+    functions = (getattr(ac, name) for name in VERBS[verb])
     keys = {key: kind for function in functions for key, kind in keys_of(function).types.items()}
     return keys | ({"metrics": Any} if verb == "simulate" else {})  # for `Run.measure`
 

@@ -1,0 +1,106 @@
+import csv
+import os
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+import xarray as xr
+from models import Cubic, Lag
+
+import adaptivectl as ac
+
+DATA = Path(__file__).parents[1] / "data"
+
+
+@pytest.fixture(scope="module")
+def swept():
+    """x' = -pole x, which diverges at a pole of -1. Its ISE is x0^2 / (2 pole)."""
+    metrics = {"=ise": ac.metrics.ise("x"), "end": ac.metrics.final("state")}
+    over = {"plant.pole": [-1, 1, 2]}
+    return ac.sweep(ac.ClosedLoop(Lag()), [1, 2, 3], t1=30, over=over, metrics=metrics)
+
+
+def test_a_result_survives_save_and_load(swept, tmp_path):
+    path = ac.save(swept, tmp_path / "new" / "sweep.nc")
+    xr.testing.assert_identical(ac.load(path), swept)
+    xr.testing.assert_identical(ac.load(ac.save(ac.load(path), path, overwrite=True)), swept)
+
+
+def test_nothing_is_overwritten_unasked_or_by_half(swept, tmp_path, monkeypatch):
+    path = tmp_path / "kept.nc"
+    path.write_text("earlier")
+    with pytest.raises(ac.InputError, match="exists"):
+        ac.save(swept, path)
+
+    def full_disk(descriptor):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full_disk)
+    with pytest.raises(OSError, match="No space"):
+        ac.save(swept, path, overwrite=True)
+    assert [(p.name, p.read_text()) for p in tmp_path.iterdir()] == [("kept.nc", "earlier")]
+
+
+def test_files_that_are_not_results_are_refused(swept, tmp_path):
+    whole = ac.save(swept, tmp_path / "whole.nc").read_bytes()
+    newer = swept.assign_attrs(adaptivectl_format=2)
+    for content, message in (
+        (b"", "not a result"),
+        (pickle.dumps(swept), "not a result"),
+        (whole[: len(whole) // 2], "damaged"),
+        (swept.to_netcdf(engine="h5netcdf"), "not a result"),
+        (newer.to_netcdf(engine="h5netcdf"), "format version 2.*Upgrade"),
+    ):
+        (tmp_path / "other.nc").write_bytes(content)
+        with pytest.raises(ac.InputError, match=message):
+            ac.load(tmp_path / "other.nc")
+    with pytest.raises(ac.InputError, match="no file"):
+        ac.load(tmp_path / "absent.nc")
+
+
+def test_files_of_format_1_still_open_and_mean_the_same():
+    old = ac.load(DATA / "format-1.nc")
+    again = ac.load_study(DATA / "format-1.toml").run("sweep")
+    assert old.attrs["study"] == again.attrs["study"]
+    xr.testing.assert_equal(old["outcome"], again["outcome"])
+    xr.testing.assert_allclose(old["effort"], again["effort"], rtol=1e-3)
+    assert ac.summary(old)["converged"].tolist() == ac.summary(again)["converged"].tolist()
+
+
+def test_the_summary_counts_outcomes_and_takes_medians(swept):
+    table = ac.summary(swept)
+    assert table.index.tolist() == [-1, 1, 2]
+    assert table["converged share"].tolist() == [0, 1, 1]
+    assert table["diverged"].tolist() == [3, 0, 0]
+    np.testing.assert_allclose(table["median =ise"], [np.nan, 2, 1], rtol=1e-5)
+
+
+def test_the_summary_of_a_map_with_nothing_swept_is_one_row():
+    result = ac.region_of_attraction(ac.ClosedLoop(Cubic()), ac.Grid(x=[0.2, 0.9, 1.1, 2]), t1=30)
+    assert ac.summary(result)[["converged", "diverged"]].to_numpy().tolist() == [[2, 2]]
+
+
+def test_csv_has_a_row_for_each_run_and_no_formula(swept, tmp_path):
+    with ac.save_csv(swept, tmp_path / "sweep.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    assert len(rows) == 9
+    assert (rows[0]["plant.pole"], rows[0]["outcome"]) == ("-1.0", "DIVERGED")
+    assert float(rows[-1]["'=ise"]) == swept["=ise"][-1, -1]
+    assert float(rows[-1]["end[0]"]) == swept["end"][-1, -1, 0]
+    back = ac.load_starts(tmp_path / "sweep.csv", ac.ClosedLoop(Lag()), columns=["x"])
+    assert back.columns["x"].tolist() == [1, 2, 3] * 3
+
+
+def test_compare_runs_each_controller_on_the_same_plant(tmp_path):
+    laws = {f"={gain}": ac.controllers.StateFeedback([[gain]]) for gain in (1.0, 3.0)}
+    metrics = {"error": ac.metrics.ise("error")}
+    found = ac.compare(ac.ClosedLoop(Lag()), [2], controllers=laws, t1=10, metrics=metrics)
+    poles = np.array([[2], [4]])
+    np.testing.assert_allclose(found["x"], 2 * np.exp(-poles * found.t.data), atol=1e-5)
+    np.testing.assert_allclose(ac.summary(found)["metric.error"], [1, 0.5], rtol=1e-5)
+    xr.testing.assert_identical(ac.load(ac.save(found, tmp_path / "found.nc")), found)
+    assert "\n'=1.0,CONVERGED" in ac.save_csv(ac.summary(found), tmp_path / "t.csv").read_text()
+    with pytest.raises(ac.InputError, match="Controller 'wide'"):
+        wide = {"wide": ac.controllers.StateFeedback([[1, 2]])}
+        ac.compare(ac.ClosedLoop(Lag()), controllers=wide, t1=1)
