@@ -18,6 +18,7 @@ from ._lowering import Lowering
 from ._machine import Library, Target, host
 
 _CACHE_LINE_CELLS = 8
+_SMALL_STATE = 48
 
 
 class Iteration(Protocol):
@@ -106,11 +107,12 @@ class Program:
         )
 
 
-SHAPE = (1, 7, 100)
-
-
 def _shape(target: Target, held: int) -> Shape:
-    return Shape(target.lanes * SHAPE[0] * SHAPE[1], target.lanes * SHAPE[0], SHAPE[2])
+    """A small step waits on its own results, so more lanes fill the time. A large one has
+    enough to do, and more lanes would only push it out of the cache.
+    """
+    vectors, segment = (7, 100) if held <= _SMALL_STATE else (2, 200)
+    return Shape(vectors * target.lanes, target.lanes, segment)
 
 
 def _to_cells(array: np.ndarray) -> np.ndarray:

@@ -40,7 +40,7 @@ def segments(writes: list[Write], level: Level, length: int) -> list[Segment]:
     kept = {write.value for write in writes}
     nodes = needed(kept, level)[0]
     branches = _branches(nodes, kept)
-    order = _branches_together(_products_beside_sums(nodes, kept), branches)
+    order = _branches_together(_depth_first(nodes, kept), branches)
     order = _with_stores(order, writes, branches)
     last_use = {arg: index for index, node in enumerate(order) for arg in node.args}
     change = np.zeros(len(order) + 2, int)
@@ -120,14 +120,53 @@ def _with_stores(order: list[Node], writes: list[Write], branches: Collection[No
     return placed
 
 
-def _products_beside_sums(nodes: list[Node], kept: Collection[Node]) -> list[Node]:
-    """Move each product with one use to just before that use, so that the two can fuse."""
-    uses = Counter(arg for node in nodes for arg in node.args)
-    summed = {arg for node in nodes if node.op in ("add", "sub") for arg in node.args}
-    moved = {n for n in nodes if n.op == "mul" and uses[n] == 1 and n in summed and n not in kept}
-    return [
-        placed
-        for node in nodes
-        if node not in moved
-        for placed in (*(arg for arg in node.args if arg in moved), node)
-    ]
+def _depth_first(nodes: list[Node], kept: Collection[Node]) -> list[Node]:
+    """Reorder array-at-a-time code so that values are used while still in registers.
+
+    A node with one user is computed just before it, which makes trees of expressions. A tree is
+    computed as soon as the last tree that it reads has been.
+    """
+    users: dict[Node, set[Node]] = {node: set() for node in nodes}
+    for node in nodes:
+        for arg in users.keys() & node.args:
+            users[arg].add(node)
+    root: dict[Node, Node] = {}
+    for node in reversed(nodes):
+        alone = len(users[node]) != 1 or node in kept or node.op == "result" or _waits(node)
+        user = node if alone else next(iter(users[node]))
+        root[node] = node if alone or _waits(user) else root[user]
+    readers: dict[Node, dict[Node, None]] = defaultdict(dict)
+    for node in nodes:
+        for arg in node.args:
+            if root.get(arg) is arg:
+                readers[arg][root[node]] = None
+    missing = Counter(reader for group in readers.values() for reader in group)
+
+    placed: dict[Node, None] = {}
+    for first in nodes:
+        ready = [first] if root[first] is first and first not in placed else []
+        while ready:
+            tree = ready.pop()
+            _place(tree, placed, root)
+            for reader in reversed(readers[tree]):
+                missing[reader] -= 1
+                if not missing[reader] and not _waits(reader):
+                    ready.append(reader)
+    return list(placed)
+
+
+def _waits(node: Node) -> bool:
+    """Whether a node keeps its turn: a call, until the last one's results have been read, or
+    the end of a branch, until the whole branch is ready.
+    """
+    return node.op == "call" or (node.op == "select" and node.data is not None)
+
+
+def _place(tree: Node, placed: dict[Node, None], computed: Collection[Node]) -> None:
+    stack = [tree]
+    while stack:
+        waiting = [arg for arg in stack[-1].args if arg in computed and arg not in placed]
+        if waiting:
+            stack.append(min(waiting, key=lambda node: node.op == "mul"))  # a product fuses
+        else:
+            placed[stack.pop()] = None

@@ -18,7 +18,7 @@ from ._diffrax import solve
 from ._lanes import LaneResult, Lanes
 from ._system import choose
 
-_STEPS_BETWEEN_REFILLS = 8
+_STEPS_BETWEEN_REFILLS = 24
 
 
 class Work(NamedTuple):

@@ -5,6 +5,7 @@ from ._closed_loop import ClosedLoop
 from ._controller import Action, Controller
 from ._dynamics import Dynamics, State
 from ._hardware import Hardware
+from ._metric import Interval, Windowed
 from ._parameters import parameter, parameter_paths, parameter_sign
 from ._part import NonNegative, Part, Positive, Real, check_shape, describe
 from ._plant import Plant
@@ -21,6 +22,7 @@ __all__ = [
     "Controller",
     "Dynamics",
     "Hardware",
+    "Interval",
     "Metric",
     "NonNegative",
     "Outcome",
@@ -32,6 +34,7 @@ __all__ = [
     "State",
     "Trial",
     "Waveform",
+    "Windowed",
     "check_shape",
     "describe",
     "is_traced",

@@ -87,12 +87,16 @@ class ClosedLoop(Part):
 
     @property
     def controller_state_names(self) -> tuple[str, ...]:
-        """A name for each number in the controller's state, such as w1, w2, ... for an array."""
-        return tuple(
+        """A name for each number in the controller's state, such as w1, w2, ... for an array.
+
+        A name that the plant uses too gets the prefix "controller_".
+        """
+        names = (
             f"{name}{position + 1}" if part.ndim else name
             for name, part in named_parts(self.shapes().controller_state).items()
             for position in range(part.size)
         )
+        return tuple(f"controller_{n}" if n in self.plant.state_names else n for n in names)
 
     @property
     def parameters(self) -> dict[str, Array]:

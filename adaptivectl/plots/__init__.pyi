@@ -1,3 +1,6 @@
+from ._animations import animate as animate
+from ._animations import save_animation as save_animation
+from ._animations import scene_for as scene_for
 from ._estimate import estimate_over_map as estimate_over_map
 from ._metric_curves import metric_curves as metric_curves
 from ._region_map import region_map as region_map
