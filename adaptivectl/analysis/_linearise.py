@@ -92,7 +92,7 @@ class _Taylor(Waveform):
 
 
 @eqx.filter_jit
-def _jacobians(equations: Equations, z: Array, broken: bool) -> Any:
+def _jacobians(equations: Equations, z: Any, broken: bool) -> Any:
     loop, t = equations.loop, equations.t
     rate, here = equations.evaluate(z)
 
@@ -100,10 +100,11 @@ def _jacobians(equations: Equations, z: Array, broken: bool) -> Any:
         if broken:  # cancel the change in the law's own input
             push = push - (equations.evaluate(z)[1].u - here.u)
         pushed = Constant(push) if loop.disturbance is None else loop.disturbance + Constant(push)
-        changes = {"disturbance": pushed}
+        changes: dict[str, Any] = {"disturbance": pushed}
         if loop.reference is not None:
             changes["reference"] = loop.reference + _Taylor(nudge, t)
-        rate, now = Equations(dataclasses.replace(loop, **changes), t).evaluate(z)
+        changed = dataclasses.replace(loop, **changes)
+        rate, now = dataclasses.replace(equations, loop=changed).evaluate(z)
         if broken:
             return rate, -now.u
         return rate, now.outputs if loop.controller is None else jnp.append(now.outputs, now.u)

@@ -10,7 +10,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
 from .._errors import InputError, numbers, unknown
-from ..loop import ClosedLoop, Dynamics, Plant, Snapshot, check_shape
+from ..loop import ClosedLoop, Dynamics, Plant, Snapshot, check_shape, revision
 from ._plan import as_starts, check_loop
 
 _ITERATIONS = 200
@@ -22,6 +22,7 @@ class Equations(eqx.Module):
 
     loop: ClosedLoop
     t: Array
+    revision: int = eqx.field(static=True)
 
     @classmethod
     def checked(cls, loop: ClosedLoop | Plant, t: Any) -> Self:
@@ -34,16 +35,15 @@ class Equations(eqx.Module):
                 "as in dataclasses.replace(loop, hardware=None)."
             )
         check_shape("t", numbers("t", t), ())
-        return cls(loop, jnp.asarray(t, float))
+        return cls(loop, jnp.asarray(t, float), revision(loop))
 
     @property
     def names(self) -> tuple[str, ...]:
         plant = self.loop.plant
-        own = self.loop.controller_state_names
         lagging = () if self.loop.hardware.lag is None else plant.input_names
         return (
             *plant.state_names,
-            *(f"controller_{name}" if name in plant.state_names else name for name in own),
+            *self.loop.controller_state_names,
             *(f"actuator_{name}" for name in lagging),
         )
 
@@ -58,7 +58,7 @@ class Equations(eqx.Module):
         return np.array([named.get(name, 0.0) for name in names])
 
     def evaluate(self, z: Array) -> tuple[Array, Snapshot]:
-        dynamics = Dynamics(self.loop, Dynamics.default_start(self.loop))
+        dynamics = Dynamics(self.loop, Dynamics.default_start(self.loop), self.revision)
         unravel = ravel_pytree(dynamics.initial()[0])[1]
         rate, now = dynamics.evaluate(self.t, unravel(z), None)
         return ravel_pytree(rate)[0], now
@@ -82,7 +82,7 @@ def _completed(equations: Equations, given: Array) -> Array:
         return jnp.where(jnp.isnan(known), default, known)
 
     loop = equations.loop
-    state, _ = Dynamics(loop, filled(Dynamics.default_start(loop))).initial()
+    state, _ = Dynamics(loop, filled(Dynamics.default_start(loop)), equations.revision).initial()
     if state.actuator is not None:
         command = equations.evaluate(filled(ravel_pytree(state)[0]))[1].signals["command"]
         state = state._replace(actuator=loop.hardware.demand(command))
@@ -134,18 +134,26 @@ def _descend(equations: Equations, z: np.ndarray) -> np.ndarray:
     damping still converges fast there, and hardly moves the weights that the equations leave free.
     """
     rate, jacobian, _ = _in_batches(_local, equations, z)
+    # Each equation in its own units, since a fast filter's dwarf a slow weight's.
+    units = np.hypot(np.linalg.norm(jacobian, axis=2), rate)
+    units = np.where(units > 1e-12 * units.max(axis=1, keepdims=True), units, units.max(1)[:, None])
+    rate, jacobian = rate / units, jacobian / units[..., None]
     caution = np.ones(len(z))
     active = np.flatnonzero(np.isfinite(rate).all(axis=1) & rate.any(axis=1))
     for _ in range(_ITERATIONS):
         if not active.size:
             break
-        left, values, right = np.linalg.svd(np.nan_to_num(jacobian[active], posinf=0, neginf=0))
+        # A state that the loop cannot move, such as a weight with no learning rate, stays put.
+        movable = jacobian[active].any(axis=2) | (rate[active] != 0)
+        slopes = np.nan_to_num(jacobian[active], posinf=0, neginf=0) * movable[:, None]
+        left, values, right = np.linalg.svd(slopes)
         square = np.sum(rate[active] ** 2, axis=1)
         gains = np.nan_to_num(values / (values**2 + (caution[active] * square)[:, None]))
         gains[values <= 1e-14 * values[:, :1]] = 0
         step = -np.einsum("bki,bk,bjk,bj->bi", right, gains, left, rate[active], optimize=True)
-        trial = z[active] + step
+        trial = z[active] + step * movable
         new_rate, new_jacobian, _ = _in_batches(_local, equations, trial)
+        new_rate, new_jacobian = new_rate / units[active], new_jacobian / units[active, :, None]
         better = np.sum(new_rate**2, axis=1) < square
         moved = active[better]
         z[moved], rate[moved], jacobian[moved] = (
