@@ -10,7 +10,7 @@ import scipy.linalg
 from jaxtyping import Array
 
 from .._errors import InputError, numbers
-from ..loop import ClosedLoop, Controller, Plant, Positive, Real, Waveform, check_shape
+from ..loop import ClosedLoop, Controller, Plant, Positive, Real, Waveform, check_shape, revision
 
 _TRIM_STEPS = 30
 
@@ -56,11 +56,8 @@ class LQR(Controller):
         ClosedLoop(model)  # checks the plant's equations
         self.x = _vector("x", x, model.state_names)
         self.u, a, b = _trimmed(model, self.x, _vector("u", u, model.input_names))
-        weights = (
-            _weight("q", q, len(a), definite=False),
-            _weight("r", r, b.shape[1], definite=True),
-        )
-        self.gain = _optimal_gain(a, b, *weights)
+        q = weight_matrix("LQR's q", q, len(a), definite=False)
+        self.gain = _optimal_gain(a, b, q, weight_matrix("LQR's r", r, b.shape[1]))
         self.limit = limit
 
     def law(self, t: Array, x: Array, state: None, r: Waveform) -> Array:
@@ -79,20 +76,21 @@ def _vector(name: str, value: Any, names: tuple[str, ...]) -> np.ndarray:
     return vector
 
 
-def _weight(name: str, value: Any, size: int, *, definite: bool) -> np.ndarray:
-    given = numbers(f"LQR's {name}", value)
-    check_shape(f"LQR's {name}", given, (), (size,), (size, size))
+def weight_matrix(name: str, value: Any, size: int, *, definite: bool = True) -> np.ndarray:
+    """The symmetric matrix of a quadratic form, from a number, a diagonal or a matrix."""
+    given = numbers(name, value)
+    check_shape(name, given, (), (size,), (size, size))
     matrix = given if given.ndim == 2 else given * np.eye(size)
-    matrix = (matrix + matrix.T) / 2  # the same cost
+    matrix = (matrix + matrix.T) / 2
     least = np.linalg.eigvalsh(matrix)[0]
     if least <= 0 if definite else least < -1e-12 * np.abs(matrix).max():
         kind = "definite" if definite else "semidefinite"
-        raise InputError(f"LQR's {name} is {given.tolist()}. Give a positive {kind} weight.")
+        raise InputError(f"{name} is {given.tolist()}. Give a positive {kind} matrix.")
     return matrix
 
 
 @eqx.filter_jit
-def _local(model: Plant, x: Array, u: Array) -> tuple[Array, Array, Array]:
+def _local(model: Plant, x: Any, u: Any, revision: int) -> tuple[Array, ...]:
     def rate(x: Array, u: Array) -> Array:
         return jnp.atleast_1d(jnp.asarray(model.dynamics(jnp.zeros(()), x, u), float))
 
@@ -102,7 +100,7 @@ def _local(model: Plant, x: Array, u: Array) -> tuple[Array, Array, Array]:
 def _trimmed(model: Plant, x: np.ndarray, u: np.ndarray) -> tuple[np.ndarray, ...]:
     """The input that holds the plant at `x`, by Gauss-Newton steps, with A and B there."""
     for _ in range(_TRIM_STEPS):
-        rate, a, b = jax.device_get(_local(model, x, u))
+        rate, a, b = jax.device_get(_local(model, x, u, revision(model)))
         if not all(np.isfinite(part).all() for part in (rate, a, b)):
             break
         correction = np.linalg.lstsq(b, rate)[0]
