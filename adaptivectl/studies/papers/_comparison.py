@@ -20,7 +20,8 @@ class Verdict(enum.StrEnum):
 
 def as_text(value: Any) -> str:
     """A number to six figures, or text as it is."""
-    return value if isinstance(value, str) else f"{float(value):.6g}"
+    value = _plain(value)
+    return value if isinstance(value, str) else f"{value:.6g}"
 
 
 def _plain(value: Any) -> float | str:

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from ... import plots
 from ..._errors import InputError, unknown
 from ...engine import Progress
 from ._comparison import Claim, Comparison, Verdict, as_text
@@ -40,6 +41,8 @@ def reproduce(
     if paper is not None and paper not in PAPERS:
         raise unknown("paper", paper, PAPERS)
     names, folder = PAPERS if paper is None else (paper,), Path(out)
+    if folder.is_file():
+        raise InputError(f"out is {folder}, which is a file. Give a folder.")
     wanted = [folder / name for name in _REPORTS]
     wanted += [path for name in names for path in (folder / name).glob("*")]
     if not overwrite and (taken := [path for path in wanted if path.exists()]):
@@ -62,7 +65,7 @@ def reproduce(
 
 def _write_files(comparison: Comparison, folder: Path) -> None:
     for name, figure in comparison.figures.items():
-        figure.savefig(folder / f"{name}.png", dpi=130)
+        plots.save_figure(figure, folder / f"{name}.png", dpi=130)
     for name, table in comparison.tables.items():
         with (folder / f"{name}.csv").open("w", encoding="utf-8", newline="") as file:
             rows = ([as_text(cell) for cell in row] for row in table.rows)

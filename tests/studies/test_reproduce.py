@@ -1,0 +1,66 @@
+import csv
+import json
+import re
+
+import numpy as np
+import pytest
+
+import adaptivectl as ac
+from adaptivectl.studies import Claim, Verdict, reproduce
+
+
+@pytest.mark.parametrize(
+    ("claim", "verdict"),
+    [
+        (Claim.near("", "", -2, -2.19, share=0.1), Verdict.MATCHES),
+        (Claim.near("", "", -2, -2.21, share=0.1), Verdict.DIFFERS),
+        (Claim.near("", "", 0, 0.01, margin=0.02), Verdict.MATCHES),
+        (Claim.near("", "", 1, np.nan, share=10), Verdict.DIFFERS),
+        (Claim.inside("", "", (0, 1), (0.1, 1)), Verdict.MATCHES),
+        (Claim.inside("", "", (0, 1), (-0.1, 0.5)), Verdict.DIFFERS),
+        (Claim.inside("", "", (0, 1), np.nan), Verdict.DIFFERS),
+    ],
+)
+def test_the_verdict_follows_from_the_criterion(claim, verdict):
+    assert claim.verdict == verdict
+
+
+def test_the_ball_and_beam_report_and_its_files(tmp_path):
+    calls = []
+    (claims,) = reproduce("ball-beam", out=tmp_path, progress=lambda *c: calls.append(c)).values()
+    assert calls == [(0, 1), (1, 1)]
+    assert claims[0].computed == pytest.approx(0.50007663, abs=1e-6)
+    assert [claim.source for claim in claims if claim.verdict == Verdict.DIFFERS] == ["Figure 4d"]
+
+    report = json.loads((tmp_path / "report.json").read_text())["ball-beam"]
+    assert [Claim(**claim) for claim in report["claims"]] == claims
+    text = (tmp_path / "report.md").read_text()
+    assert re.findall(r"\]\((.*)\)", text) == report["figures"]
+    assert all((tmp_path / name).read_bytes().startswith(b"\x89PNG") for name in report["figures"])
+    rows = list(csv.DictReader((tmp_path / report["tables"][0]).read_text().splitlines()))
+    assert [row["Ball"] for row in rows] == ["stays on", "stays on", "falls off at 2.5 s"]
+
+    (tmp_path / "report.md").write_text("mine")
+    with pytest.raises(ac.InputError, match="exists"):
+        reproduce("ball-beam", out=tmp_path)
+    assert (tmp_path / "report.md").read_text() == "mine"
+    reproduce("ball-beam", out=tmp_path, overwrite=True)
+    assert (tmp_path / "report.md").read_text() == text
+
+
+def test_the_single_neuron_report(tmp_path):
+    claims = reproduce("single-neuron", out=tmp_path)["single-neuron"]
+    assert [c.verdict for c in claims if c.source == "Table 5"] == [Verdict.MATCHES] * 4
+    differing = [claim.quantity for claim in claims if claim.verdict == Verdict.DIFFERS]
+    assert len(differing) == 6
+    assert "Fifth order: the start and the region of eq. 27" in differing
+    folder = tmp_path / "single-neuron"
+    ranges = [path.stem.split("-")[1:] for path in sorted(folder.glob("figures-*.png"))]
+    assert [n for low, high in ranges for n in range(int(low), int(high) + 1)] == [*range(1, 20)]
+    assert len(list(folder.glob("table-*.csv"))) == 6
+
+
+def test_an_unknown_paper_writes_nothing(tmp_path):
+    with pytest.raises(ac.InputError, match="Did you mean 'ball-beam'"):
+        reproduce("ballbeam", out=tmp_path / "new")
+    assert not list(tmp_path.iterdir())
