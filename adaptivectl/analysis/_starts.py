@@ -1,13 +1,15 @@
 """Sets of starts. Each makes its rows on demand, so a large set takes no memory."""
 
 import abc
+import copy
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self, get_args
 
 import numpy as np
 
-from .._errors import InputError, numbers, whole_number
+from .._errors import InputError, numbers, positive_number, unknown, whole_number
+from ._sampling import MOST_SOBOL_POINTS, Sampling, unit_ball, unit_cube
 
 
 class Starts(abc.ABC):
@@ -35,6 +37,10 @@ class Starts(abc.ABC):
         """The coordinates of a result."""
         rows = self.rows(0, len(self))
         return {name: ("start", rows[:, column]) for column, name in enumerate(self.names)}
+
+    def record(self) -> dict[str, Any]:
+        """What the attributes of a result say of the set."""
+        return {"starts": repr(self)}
 
     def __len__(self) -> int:
         return math.prod(self.sizes.values())
@@ -97,12 +103,51 @@ class Grid(Starts):
         return f"Grid({', '.join(axes)})"
 
 
-class Box(Starts):
-    """Uniform random points between bounds: `Box(x1=(-3, 3), x2=(-3, 3), samples=10_000)`.
+class Sampled(Starts):
+    """Points drawn uniformly from a shape, so that shares of them estimate shares of it."""
+
+    def __init__(self, samples: int, seed: int, sampling: Sampling) -> None:
+        if sampling not in get_args(Sampling):
+            raise unknown("sampling", sampling, get_args(Sampling))
+        self.samples = whole_number("samples", samples)
+        self.seed = whole_number("seed", seed, least=0)
+        self.sampling = sampling
+        if sampling == "sobol" and self.samples > MOST_SOBOL_POINTS:
+            raise InputError(
+                f"samples is {self.samples:,}, and Sobol points end at {MOST_SOBOL_POINTS:,}. "
+                "Use sampling='random'."
+            )
+
+    @property
+    @abc.abstractmethod
+    def volume(self) -> float:
+        """The shape's volume, in the product of the units of the quantities that vary."""
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {"start": self.samples}
+
+    def redrawn(self, samples: int, seed: int) -> Self:
+        """Other points from the same shape."""
+        other = copy.copy(self)
+        Sampled.__init__(other, samples, seed, self.sampling)
+        return other
+
+    def record(self) -> dict[str, Any]:
+        drawn = {"samples": self.samples, "sampling": self.sampling, "volume": self.volume}
+        return super().record() | drawn
+
+    def _settings(self) -> str:
+        return f"samples={self.samples}, seed={self.seed}, sampling={self.sampling!r}"
+
+
+class Box(Sampled):
+    """Uniform points between bounds: `Box(x1=(-3, 3), x2=(-3, 3), samples=10_000)`.
 
     A parameter path among the names makes it a Monte Carlo study:
     `Box({"plant.mass": (0.8, 1.2)}, samples=1000)`. The same `seed` gives the same points, and
-    more `samples` only add to them.
+    more `samples` only add to them. `sampling` is "random", or "sobol" for points that are
+    spread more evenly, and so give a share more precisely.
     """
 
     def __init__(
@@ -112,8 +157,10 @@ class Box(Starts):
         *,
         samples: int = 10_000,
         seed: int = 0,
+        sampling: Sampling = "random",
         **named: Any,
     ) -> None:
+        super().__init__(samples, seed, sampling)
         self.bounds = {}
         for name, given in _named("Box", bounds, named).items():
             pair = numbers(f"Box's {name}", given)
@@ -121,24 +168,74 @@ class Box(Starts):
                 raise InputError(f"Box's {name} is {given!r}. Give (low, high), in that order.")
             self.bounds[name] = (float(pair[0]), float(pair[1]))
         self.names = tuple(self.bounds)
-        self.samples = whole_number("samples", samples)
-        self.seed = whole_number("seed", seed, least=0)
 
     @property
-    def sizes(self) -> dict[str, int]:
-        return {"start": self.samples}
+    def volume(self) -> float:
+        return math.prod(high - low for low, high in self.bounds.values() if high > low)
 
     def rows(self, first: int, last: int) -> np.ndarray:
-        # A double takes one draw, so any chunk can be reached without making those before it.
-        source = np.random.PCG64(self.seed).advance(first * len(self.names))
         low, high = self.extremes()[:2]
-        return np.random.Generator(source).uniform(low, high, (last - first, len(self.names)))
+        cube = unit_cube(self.sampling, self.seed, len(self.names), first, last)
+        return low + (high - low) * cube
 
     def extremes(self) -> np.ndarray:
         return _corners(*np.array(list(self.bounds.values())).T)
 
     def __repr__(self) -> str:
-        return f"Box({self.bounds}, samples={self.samples}, seed={self.seed})"
+        return f"Box({self.bounds}, {self._settings()})"
+
+
+class Ball(Sampled):
+    """Uniform points within `radius` of a centre: `Ball(x1=0, x2=0, radius=2)`.
+
+    A radius for each name makes it an ellipsoid: `radius={"x1": 2, "x2": 0.5}`. The other
+    options are those of `Box`.
+    """
+
+    def __init__(
+        self,
+        centre: Mapping[str, Any] | None = None,
+        /,
+        *,
+        radius: float | Mapping[str, float],
+        samples: int = 10_000,
+        seed: int = 0,
+        sampling: Sampling = "random",
+        **named: Any,
+    ) -> None:
+        super().__init__(samples, seed, sampling)
+        self.centre = {}
+        for name, given in _named("Ball", centre, named).items():
+            if numbers(f"Ball's {name}", given).ndim:
+                raise InputError(f"Ball's {name} is {given!r}. Give one number: the centre.")
+            self.centre[name] = float(given)
+        self.names = tuple(self.centre)
+        radii = radius if isinstance(radius, Mapping) else dict.fromkeys(self.names, radius)
+        if set(radii) != set(self.names):
+            raise InputError(f"radius is {radius!r}. Give one for each of {self.names}.")
+        self.radius = {name: positive_number("radius", radii[name]) for name in self.names}
+
+    @property
+    def volume(self) -> float:
+        half = len(self.names) / 2
+        logarithm = half * math.log(math.pi) - math.lgamma(half + 1)
+        return float(np.exp(logarithm + np.log(list(self.radius.values())).sum()))
+
+    def place(self, unit: np.ndarray) -> np.ndarray:
+        """The starts that points of the unit ball stand for."""
+        return np.array(list(self.centre.values())) + unit * list(self.radius.values())
+
+    def rows(self, first: int, last: int) -> np.ndarray:
+        return self.place(unit_ball(self.sampling, self.seed, len(self.names), first, last))
+
+    def extremes(self) -> np.ndarray:
+        axes = np.eye(len(self.names))
+        outward = self.place(np.zeros(len(axes))) * list(self.radius.values())
+        outward /= np.linalg.norm(outward) or 1
+        return self.place(np.vstack([axes, -axes, outward]))
+
+    def __repr__(self) -> str:
+        return f"Ball({self.centre}, radius={self.radius}, {self._settings()})"
 
 
 class Points(Starts):

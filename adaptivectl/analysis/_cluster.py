@@ -1,0 +1,99 @@
+"""Computes a stream's chunks on Dask. Workers need neither the folder nor the user's files."""
+
+import contextlib
+import copy
+import itertools
+import pickle
+import threading
+import uuid
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from .._errors import InputError
+from ..loop import ClosedLoop, Metric
+from ._chunks import Chunks, compute_chunk
+from ._fingerprint import differences, fingerprint
+from ._plan import Plan
+from ._starts import Starts
+from ._sweep import Options, Sweep
+
+try:
+    import distributed
+
+    from ._shipping import pickled
+except ImportError:
+    raise InputError("client needs Dask. Run `pip install 'adaptivectl[dask]'`.") from None
+
+_QUEUED_PER_THREAD = 2
+_compiling = threading.Lock()
+_latest: dict[str, Sweep] = {}
+
+
+class Job(NamedTuple):
+    """The arguments of a sweep, and the fingerprint that it must have on every worker."""
+
+    loop: ClosedLoop
+    starts: Starts
+    over: Mapping[str, Any]
+    t1: float
+    metrics: Mapping[str, Metric]
+    options: Options
+    digests: dict[str, str]
+
+
+def check_client(client: Any) -> None:
+    if not isinstance(client, str | distributed.Client):
+        raise InputError(
+            f"client is {client!r}. Give a distributed.Client, or a scheduler's address such as "
+            "'tcp://host:8786'."
+        )
+
+
+def compute_on_cluster(client: Any, job: Job, chunks: Chunks, wanted: list[int]) -> None:
+    """Compute the chunks numbered in `wanted`, and write each here as it arrives."""
+    progress = job.options.get("progress") or (lambda done, total: None)
+    # Dask gives a worker one chunk for each of its threads.
+    options: Options = job.options | {"progress": None, "threads": job.options.get("threads") or 1}
+    payload, name = pickled(job._replace(options=options)), uuid.uuid4().hex
+    done = chunks.runs - sum(last - first for first, last in map(chunks.bounds, wanted))
+    with contextlib.ExitStack() as stack:
+        if isinstance(client, str):
+            client = stack.enter_context(distributed.Client(client, set_as_default=False))
+        # As a task, and unlike scattered data, it outlives the worker that holds it.
+        shared = client.submit(bytes, payload, key=f"job-{name}")
+        waiting, running = iter(wanted), dict[Any, int]()
+        stack.callback(lambda: client.cancel([shared, *running]))
+        finished = distributed.as_completed(loop=client.loop)
+        while True:
+            # Few at a time, so that results cannot pile up. Workers may come and go.
+            room = _QUEUED_PER_THREAD * max(1, sum(client.nthreads().values())) - len(running)
+            for number in itertools.islice(waiting, max(room, 0)):
+                key = f"chunk-{name}-{number}"
+                future = client.submit(_compute, name, shared, *chunks.bounds(number), key=key)
+                running[future] = number
+                finished.add(future)
+            if not running:
+                return
+            future = next(finished)
+            arrays = future.result()
+            chunks.write(running.pop(future), arrays)
+            done += len(arrays["result.outcome"])
+            progress(done, chunks.runs)
+
+
+def _compute(name: str, payload: bytes, first: int, last: int) -> dict[str, Any]:
+    """On a worker, which compiles the job once, for its own processor."""
+    with _compiling:
+        if name not in _latest:
+            job = pickle.loads(payload)
+            sweep = Sweep(Plan(job.loop, job.starts, job.over), job.t1, job.metrics, job.options)
+            if changed := differences(job.digests, fingerprint(sweep)):
+                raise InputError(
+                    f"A worker's run differs from this one in: {changed}. Install the same "
+                    "packages, at the same versions, on every worker."
+                )
+            _latest.clear()
+            _latest[name] = sweep
+        own = copy.copy(_latest[name])
+    own.batch = copy.copy(own.batch)  # so that each thread counts its own stiff runs
+    return compute_chunk(own, first, last)
