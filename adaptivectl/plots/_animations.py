@@ -123,6 +123,7 @@ def animate(run: Run, ax: Any = None, *, speed: float | None = None) -> FuncAnim
     def at_frames(values: Any) -> np.ndarray:
         return np.column_stack([np.interp(times, t, v) for v in np.asarray(values)[reached].T])
 
+    is_new = ax is None
     figure, (ax,) = panels(ax, size=(4.8, 4.0 if scene is _omni_robot else 2.6))
     wanted = at_frames(run["reference"]) if "reference" in run.signals else None
     moving = scene(ax, run.loop.plant, at_frames(run.x), wanted)
@@ -137,6 +138,9 @@ def animate(run: Run, ax: Any = None, *, speed: float | None = None) -> FuncAnim
         return lines
 
     show(0)
+    if is_new:  # laid out once, which is quicker and keeps the axes from twitching
+        figure.draw_without_rendering()
+        figure.set_layout_engine(None)
     return _Animation(figure, show, count, interval=1000 / _FRAMES_A_SECOND)
 
 

@@ -14,7 +14,7 @@ from ..analysis import as_dataset, by_element, side_by_side
 from ._style import label, legend, literal, panels
 
 _MOST_LISTED = 8
-_MOST_PANELS = 12
+_MOST_PANELS = 24
 _REFERENCE = {"color": "0.25", "linestyle": ":", "linewidth": 1.0, "label": "reference"}
 
 
@@ -67,7 +67,7 @@ def _default_groups(run: xr.Dataset) -> list[tuple[str, list[str]]]:
 
 
 def _time_panels(ax: Any, count: int) -> tuple[Figure, list[Axes]]:
-    columns = 1 if count <= 4 else 2
+    columns = 1 if count <= 4 else 2 if count <= 12 else 3
     figure, axes = panels(ax, count, columns=columns, size=(5.2, 1.6 + 1 / count), sharex=True)
     for each in axes[-columns:] if ax is None else axes:
         each.set_xlabel("time (s)")
@@ -77,7 +77,7 @@ def _time_panels(ax: Any, count: int) -> tuple[Figure, list[Axes]]:
 
 
 def trajectory(run: Any, ax: Any = None, *, signals: Sequence[str] | None = None) -> Figure:
-    """Draw a run's states, inputs, signals and controller state against time.
+    """Draw a run's states, inputs, signals and controller state against time, in up to 24 panels.
 
     **Arguments:** `run`, from `simulate` or `load`; `signals`, names to draw, a panel for each;
     `ax`, an axes for each panel.

@@ -174,10 +174,13 @@ class Study:
             for table in holders:
                 put(table, path, copy.deepcopy(value))
             return
-        parameters = document.get("parameters", {})
-        for masking in (parameters, *(table.get("over", {}) for table in tables)):
-            for key in [key for key in masking if overlaps(path, key)]:
-                del masking[key]
+        parameters = checked("parameters", document.get("parameters", {}), dict[str, Any])
+        for key in [key for key in parameters if overlaps(path, key)]:
+            del parameters[key]
+        for varied in (table.get(name) for table in tables for name in ("over", "starts")):
+            for key in list(varied) if isinstance(varied, dict) else ():
+                if overlaps(path, key) or overlaps(key, path):
+                    del varied[key]  # type: ignore[union-attr]
         if self._is_argument(document, path) and not any(overlaps(k, path) for k in parameters):
             put(document, path, value)
         else:
@@ -241,6 +244,8 @@ def load_study(study: str | os.PathLike[str]) -> Study:
             files = [file.name for file in Path().glob("*.toml")]
             raise unknown("study", str(study), [*shipped_studies(), *files])
         return _shipped(str(study))
+    if path.suffix == ".py":
+        raise InputError(f'{path} is not a study. Name it in one, as type = "{path.name}:CLASS".')
     if path.suffix == ".nc":
         raise InputError(f"{path} is a result. Print its study with: adaptivectl show {path}")
     return Study(read_text(path), str(study), path.parent)

@@ -8,6 +8,8 @@ import types
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from .._errors import InputError, unknown
 
 OWN = re.compile(r"(.+\.py):([\w.]+)")
@@ -16,9 +18,26 @@ _OTHERS = {
     "adaptivectl.analysis": ("Grid", "Box", "Ball", "Points", "load_starts", "load_table"),
     "adaptivectl.loop": ("Hardware",),
     "adaptivectl.loop._metric": ("WeightedSum", "Windowed"),
-    "numpy": ("linspace", "geomspace"),
+    __name__: ("linspace", "geomspace"),
 }
 _LIBRARIES = ("diffrax", "optax")
+_LONGEST_AXIS = 10**8
+
+
+def _length(num: int) -> int:
+    if not 1 <= num <= _LONGEST_AXIS:
+        raise InputError(f"num is {num:,}. Give from 1 to {_LONGEST_AXIS:,} values.")
+    return num
+
+
+def linspace(start: float, stop: float, num: int, endpoint: bool = True) -> np.ndarray:
+    return np.linspace(start, stop, _length(num), endpoint)
+
+
+def geomspace(start: float, stop: float, num: int) -> np.ndarray:
+    if np.any(np.multiply(start, stop) <= 0):
+        raise InputError(f"It runs from {start} to {stop}. Give ends of one sign, and not zero.")
+    return np.geomspace(start, stop, _length(num))
 
 
 def _homes() -> dict[str, str]:

@@ -101,7 +101,7 @@ def test_windows_line_ends_and_a_byte_order_mark_change_nothing(written):
 )
 def test_mistakes_name_the_file_and_the_key(written, old, new, message):
     assert old in CHAIN.text
-    with pytest.raises(ac.InputError, match=f"study.toml: .*{message}"):
+    with pytest.raises(ac.InputError, match=rf"study\.toml: .*{message}"):
         written(CHAIN.text.replace(old, new, 1)).arguments("roa")
 
 
@@ -111,7 +111,7 @@ def test_a_study_finds_its_own_files_wherever_it_is_saved(written, tmp_path):
     # x' = 2 t - x
     expected = 8 + (np.array([1, 2]) + 2) * np.exp(-5)
     np.testing.assert_allclose(moved.run("sweep")["end"], expected, rtol=1e-6)
-    with pytest.raises(ac.InputError, match="flipped is 'no'. Give true or false"):
+    with pytest.raises(ac.InputError, match=r"flipped is 'no'\. Give true or false"):
         study.updated({"plant.flipped": "no"}).run("sweep")
 
 
