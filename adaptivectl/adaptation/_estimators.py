@@ -56,8 +56,8 @@ class Estimator(Part):
 class _GradientEstimator(Estimator):
     """Weights that enter the estimate linearly, and follow the Lyapunov rule."""
 
-    rate: eqx.AbstractVar[NonNegative]
-    modifications: eqx.AbstractVar[Sequence[Modification]]
+    rate: NonNegative
+    modifications: Sequence[Modification] = eqx.field(default=(), kw_only=True)
 
     def __check_init__(self) -> None:
         check_shape(f"{type(self).__name__}'s rate", self.rate, ())
@@ -86,9 +86,7 @@ class BoundEstimator(_GradientEstimator):
     With no leakage among the `modifications`, D can only grow.
     """
 
-    rate: NonNegative
     width: Positive = 0.01
-    modifications: Sequence[Modification] = ()
 
     def initial_state(self, channel: Channel) -> Array:
         check_shape("BoundEstimator's width", self.width, (), channel.effect.shape)
@@ -109,9 +107,6 @@ class EffectivenessEstimator(_GradientEstimator):
     An actuator that has lost 30% has F = -0.3.
     """
 
-    rate: NonNegative
-    modifications: Sequence[Modification] = ()
-
     def initial_state(self, channel: Channel) -> Array:
         return jnp.zeros_like(channel.effect)
 
@@ -131,8 +126,6 @@ class NetworkEstimator(_GradientEstimator):
     """
 
     network: Network
-    rate: NonNegative
-    modifications: Sequence[Modification] = ()
 
     def __check_init__(self) -> None:
         check_network("NetworkEstimator", self.network)

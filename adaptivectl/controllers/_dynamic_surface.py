@@ -103,7 +103,7 @@ class DynamicSurface(Controller):
         x2d_rate = (inner.command - state["x2d"]) / self.filter_times[1]
 
         along = (jnp.ones_like(t), outer.rate, inner.rate)
-        value, drift = jax.jvp(lambda *point: g2(*point, u), (t, x1, x2), along)
+        value, drift = jax.jvp(lambda t, x1, x2: g2(t, x1, x2, u), (t, x1, x2), along)
         error = value - state["x2d"]
         wanted = x2d_rate - self._feedback(2, error) - self.damping[1] * error - drift
         u_rate = jnp.linalg.solve(jax.jacfwd(g2, argnums=3)(t, x1, x2, u), wanted)
@@ -155,7 +155,7 @@ class DynamicSurface(Controller):
         (x1, x2), channel, model = jnp.split(x, 2), self._inner_channel(t, x, state), self.model
         estimate, error = _total(self.inner, channel, state["inner"]), channel.error
         along = (jnp.ones_like(t), outer.rate)
-        _, g1_drift = jax.jvp(lambda *point: model.g1(*point, x2), (t, x1), along)
+        _, g1_drift = jax.jvp(lambda t, x1: model.g1(t, x1, x2), (t, x1), along)
         wanted = x1d_rate - self._feedback(1, error) - self.damping[0] * error - g1_drift
         drift = model.f2(t, x1, x2) + estimate
         command = jnp.linalg.solve(channel.coupling, wanted) - drift

@@ -107,7 +107,7 @@ def _actor_critic(stage: int, leakage: float, error_gain: float | None) -> dict[
 def _network(stage: int) -> dict[str, Estimator]:
     rate, error_gain = _ACTOR_RATES[stage], (0.03, 30)[stage]
     leak = _leak(rate, _SMALL_LEAKAGES[stage])
-    return {"learner": NetworkEstimator(_features(stage), rate * error_gain, leak)}
+    return {"learner": NetworkEstimator(rate * error_gain, _features(stage), modifications=leak)}
 
 
 def _fault_tolerant(stage: int) -> dict[str, Estimator]:
@@ -116,7 +116,7 @@ def _fault_tolerant(stage: int) -> dict[str, Estimator]:
         "bound": BoundEstimator(rate, modifications=_leak(rate, 0.01))
     }
     if stage == 1:
-        estimators["effectiveness"] = EffectivenessEstimator(0.1, _leak(0.1, 0.001))
+        estimators["effectiveness"] = EffectivenessEstimator(0.1, modifications=_leak(0.1, 0.001))
     return estimators
 
 

@@ -47,7 +47,7 @@ class MorphingAircraft(NonAffinePlant):
 
     x1 is the angles of attack, sideslip and bank; x2 the rates of roll, yaw and pitch; u the
     deflections for those three. Body axes point forward, up and right. Units are SI. A run whose
-    attack or sideslip passes 85 degrees has diverged.
+    attack or sideslip passes 85 degrees has diverged. The signal "control_moment" is the model's.
 
     **Arguments that a controller knows:** `body_inertia`, `speed`, `density`, `wing_area`,
     `length` and `wing_mass`; the sweep, `mean_sweep` - `sweep_swing` cos(2 pi t / `sweep_period`).
@@ -146,6 +146,9 @@ class MorphingAircraft(NonAffinePlant):
         )
         modelled = self.f2(t, x1, x2) + self.g2(t, x1, x2, u)
         return d1, moment / (body + self._wing_inertia(t)) - modelled
+
+    def signals(self, t: Array, x: Array, u: Array) -> dict[str, Array]:
+        return super().signals(t, x, u) | {"control_moment": self._control_moment(t, x[:3], u)}
 
     def _sweep(self, t: Array) -> tuple[Array, Array]:
         """The sine and cosine of the sweep angle."""

@@ -16,7 +16,8 @@ class NonAffinePlant(Plant):
 
     Its state is (x1, x2), and x1, x2 and u have the same size. The Jacobians of g1 by x2 and of
     g2 by u must be invertible. A subclass gives `state_names`, `input_names`, `g1` and `g2`, and
-    may give `f1`, `f2` and `uncertainty`. A controller reads all but the last.
+    may give `f1`, `f2` and `uncertainty`. A controller reads all but the last, which is recorded
+    as the signals "d1" and "d2".
     """
 
     def __check_init__(self) -> None:
@@ -59,5 +60,6 @@ class NonAffinePlant(Plant):
         return jnp.concatenate([known["f1"] + known["g1"] + d1, known["f2"] + known["g2"] + d2])
 
     def signals(self, t: Array, x: Array, u: Array) -> dict[str, Array]:
-        d1, d2 = self.uncertainty(t, *jnp.split(x, 2), u)
+        x1, x2 = jnp.split(x, 2)
+        d1, d2 = self.uncertainty(t, x1, x2, u)
         return {"d1": d1, "d2": d2}
