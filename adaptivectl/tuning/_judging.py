@@ -1,0 +1,87 @@
+"""Compares a loop before and after tuning, by plain sweeps with no stand-in metrics."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from .._errors import InputError
+from ..analysis import Box, Options, Plan, Sampled, Starts, Sweep
+from ..engine import Reason
+from ..loop import ClosedLoop, Metric, Outcome
+from ..loop.metrics import norm, steady_error
+from ._problem import Goal
+from ._sensitivities import checked_metric, stacked
+
+_LEAST_SAMPLES, _LEAST_REGION_SAMPLES = 256, 4096
+_AROUND_ONE_START = 0.1
+_OWN_ROWS = ("cost", "cost of finished runs", "final error", "converged", "lost", "loop")
+
+
+def unseen(starts: Starts, goal: Goal, seed: int) -> Starts:
+    """New starts from the same shape, from the box around those given, or near a lone one."""
+    samples = max(len(starts), _LEAST_REGION_SAMPLES if goal.is_region else _LEAST_SAMPLES)
+    if isinstance(starts, Sampled):
+        return starts.redrawn(samples, starts.seed + seed + 1)
+    corners = starts.extremes()
+    low, high = corners.min(0), corners.max(0)
+    if (low == high).all():
+        low, high = low - _AROUND_ONE_START * abs(low), high + _AROUND_ONE_START * abs(high)
+    bounds = dict(zip(starts.names, zip(low, high, strict=True), strict=True))
+    # A noise seed is a whole number, so it cannot be drawn from a box.
+    bounds.pop("hardware.seed", None)
+    # Users draw their own starts with small seeds, which would give the very same points.
+    return Box(bounds, samples=samples, seed=seed + 2**30) if bounds else starts
+
+
+class Judge:
+    """The rows of a before-and-after table: the cost, each limit, and any further `metrics`."""
+
+    def __init__(self, goal: Goal, metrics: Any, t1: float, options: Options) -> None:
+        if not isinstance(metrics, Mapping | None):
+            raise InputError(f"metrics is {metrics!r}. Give a dictionary from names to metrics.")
+        self._goal, self._t1, self._options = goal, t1, options
+        self._metrics: dict[str, Metric] = {}
+        if isinstance(goal.cost, Metric):
+            self._metrics["cost"] = goal.cost
+        limited = [(name, metric) for name, (metric, _) in goal.limits.items()]
+        for name, metric in (*limited, *(metrics or {}).items()):
+            if not isinstance(name, str) or name in (*_OWN_ROWS, *self._metrics):
+                raise InputError(f"The name {name!r} is taken in the table. Give it another.")
+            self._metrics[name] = checked_metric(f"metrics[{name!r}]", metric)
+        self._metrics["final error"] = steady_error(norm("error"))
+
+    def measure(self, loop: ClosedLoop, starts: Starts) -> dict[str, float]:
+        plan, goal = Plan(loop, starts, None), self._goal
+        labelled = {repr(name): metric for name, metric in self._metrics.items()}
+        batch = Sweep(plan, self._t1, labelled, self._options).batch
+        report, _ = batch.run(plan.count, plan.rows)
+        finished = report["reason"] == Reason.NONE
+        values = stacked(report["metrics"], labelled, finished.shape, np).T
+        columns = dict(zip(self._metrics, values, strict=True))
+        if "cost" in columns:
+            finished &= np.isfinite(columns["cost"])
+
+        rows = {}
+        for name, column in columns.items():
+            kept = np.where(np.isnan(column), np.inf, column)[finished]
+            if not kept.size:
+                rows[name] = np.inf
+            elif name in goal.limits:
+                rows[name] = kept.max() if finished.all() or goal.is_region else np.inf
+            else:
+                rows[name] = (kept[goal.worst(kept)] if name == "cost" else kept).mean()
+        if "cost" in rows:
+            cost = rows.pop("cost")
+            rows = {"cost": cost if finished.all() else np.inf, _OWN_ROWS[1]: cost} | rows
+        converged = np.mean(report["outcome"] == Outcome.CONVERGED)
+        return rows | {"converged": converged, "lost": np.mean(~finished)}
+
+    def table(self, pair: Sequence[Mapping[str, float]]) -> xr.Dataset:
+        """From the measures before and after. `converged` and `lost` are shares of the starts."""
+        rows = {name: ("loop", [float(side[name]) for side in pair]) for name in pair[0]}
+        table = xr.Dataset(rows, {"loop": ["before", "after"]})
+        for name, (_, most) in self._goal.limits.items():
+            table[name].attrs["limit"] = most
+        return table if table["lost"].any() else table.drop_vars(_OWN_ROWS[1], errors="ignore")

@@ -1,0 +1,232 @@
+"""A tuning problem: runs any number of trial points as one batch, and scores each."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from .._errors import InputError, numbers, positive_number
+from ..analysis import Options, Plan, Sweep
+from ..loop import Metric, Outcome
+from ._sensitivities import Measured, Mode, Sensitivities, checked_metric
+from ._space import Space
+from ._surrogates import Straying, Unconverged, continuous_limit
+
+Limits = dict[str, tuple[Metric, float]]
+
+# Without `max_steps`, a trial is given up when it takes this much longer than the first guesses.
+_STEPS_FACTOR, _STEPS_LEAST = 20, 5000
+# In tolerances: the errors that hardly count while starts are drawn in, and when a region is
+# then refined; and the error at which `Straying` tops out if `escape` is infinite.
+_RADII, _FARTHEST = (100, 0.5), 1e12
+_REGION_RTOL = 1e-4
+
+
+class Goal(NamedTuple):
+    """What to minimise, over which share of the worst starts, and within which limits."""
+
+    cost: Metric | Literal["region"]
+    tail: float
+    limits: Limits
+
+    @classmethod
+    def checked(cls, cost: Any, tail: Any, limits: Any) -> "Goal":
+        if not (isinstance(cost, str) and cost == "region"):
+            checked_metric("cost", cost)
+        if positive_number("tail", tail) > 1:
+            raise InputError(f"tail is {tail!r}. Give a share of the starts, at most 1.")
+        if not isinstance(limits, Mapping | None) or not all(
+            isinstance(pair, tuple | list) and len(pair) == 2 for pair in (limits or {}).values()
+        ):
+            raise InputError(
+                f"limits is {limits!r}. Give names with a metric and the most that it may be, "
+                "as in {'peak input': (ac.metrics.peak('u'), 0.8)}."
+            )
+        checked = {}
+        for name, (metric, most) in (limits or {}).items():
+            label = f"limits[{name!r}]"
+            if numbers(label, most).ndim:
+                raise InputError(f"{label} allows {most!r}. Give one number.")
+            checked[name] = (checked_metric(label, metric), float(most))
+        return cls(cost, float(tail), checked)
+
+    @property
+    def is_region(self) -> bool:
+        return not isinstance(self.cost, Metric)
+
+    def worst(self, costs: np.ndarray) -> np.ndarray:
+        """The positions of the costs that the tail covers."""
+        return np.argsort(-costs)[: math.ceil(round(self.tail * len(costs), 9)) or 1]
+
+
+class Sloped(NamedTuple):
+    """A value, or an array of them, with derivatives along the coordinates of a point."""
+
+    value: Any
+    slope: np.ndarray
+
+
+class Score(NamedTuple):
+    """How a point did. `cost` covers the starts that were not lost, and is infinite if none.
+
+    `excess` has a row for each start and a column for each limit, and is above zero where that
+    is broken: it is the relative excess, compressed when large.
+    """
+
+    point: np.ndarray
+    cost: Sloped
+    excess: Sloped
+    straying: Sloped | None
+    lost: np.ndarray
+    converged: float
+    why_lost: str
+
+    @property
+    def worst_excess(self) -> float:
+        return float(self.excess.value.max(initial=0))
+
+
+class Problem:
+    """The runs that score a point: every start, with the tuned numbers at `positions`."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        positions: np.ndarray,
+        space: Space,
+        goal: Goal,
+        t1: float,
+        mode: Mode,
+        options: Options,
+    ) -> None:
+        self.space, self.goal = space, goal
+        self._plan, self._positions, self._t1, self._mode = plan, positions, t1, mode
+        self._options = options
+        self._rows = plan.rows(0, plan.count)
+        sweep = Sweep(plan, t1, {}, options)
+        trial, self.atol = sweep.trial, float(sweep.accuracy.atol)
+        if goal.is_region:  # a share needs few digits
+            self._options = {"rtol": _REGION_RTOL, "atol": 1e-3 * trial.tolerance} | options
+        farthest = min(trial.escape, _FARTHEST * trial.tolerance)
+        self._straying, fine = (
+            Straying(plan.loop.plant, radius * trial.tolerance, farthest) for radius in _RADII
+        )
+        limits = {
+            f"limits[{name!r}]": continuous_limit(metric, most, trial.t1)
+            for name, (metric, most) in goal.limits.items()
+        }
+        self._most = np.array([most for _, most in limits.values()])
+        self._units = np.abs(self._most)
+        cost = goal.cost if isinstance(goal.cost, Metric) else Unconverged(fine)
+        self._metrics = {"cost": cost} | {name: metric for name, (metric, _) in limits.items()}
+        if goal.is_region:
+            self._metrics["straying"] = self._straying
+        self._prepare()
+
+    def _prepare(self) -> None:
+        self._sensitivities = Sensitivities(
+            self._plan, self._t1, self._metrics, self._positions, self._mode, self._options
+        )
+
+    @property
+    def mode(self) -> str:
+        return self._sensitivities.mode
+
+    def _batch(self, points: Sequence[np.ndarray]) -> tuple[int, Any]:
+        values = np.array([self.space.values(point) for point in points])
+
+        def rows(first: int, last: int) -> np.ndarray:
+            which, starts = np.divmod(np.arange(first, last), len(self._rows))
+            block = self._rows[starts]
+            block[:, self._positions] = values[which]
+            return block
+
+        return len(points) * len(self._rows), rows
+
+    def begin(
+        self, guesses: Sequence[np.ndarray], wrt: Sequence[str], random: np.random.Generator
+    ) -> list[Score]:
+        """Score the first guesses, refuse what cannot be tuned, and compile all that is needed."""
+        self._sensitivities.refuse_jumps(*self._batch(guesses))
+        measured = self._sensitivities.run(*self._batch(guesses))
+        if self._options.get("max_steps") is None:
+            most = max(_STEPS_FACTOR * int(measured.steps.max()), _STEPS_LEAST)
+            self._options = self._options | {"max_steps": most}
+        recovering = measured.lost.any() and not self.goal.is_region
+        if recovering:
+            self._metrics["straying"] = self._straying
+        self._prepare()
+        if recovering:
+            measured = self._sensitivities.run(*self._batch(guesses))
+        # A limit of zero has no size of its own.
+        sizes = np.abs(measured.values[~measured.lost, 1 : 1 + len(self._most)]).max(0, initial=0)
+        self._units = np.where(self._units > 0, self._units, np.where(sizes > 0, sizes, 1))
+        self._check_effects(measured, wrt, self.space.near(guesses[0], random))
+        scores = self._scores(guesses, measured)
+        if not measured.slopes[:, 0].any() and not any(
+            score.worst_excess or score.lost.any() for score in scores
+        ):
+            raise InputError(
+                "cost has no useful gradient: its derivative is zero on every start. Use a cost "
+                "that changes smoothly, such as ac.metrics.itse(), or give `guesses`."
+            )
+        return scores
+
+    def _check_effects(self, measured: Measured, wrt: Sequence[str], nearby: np.ndarray) -> None:
+        def idle(slopes: np.ndarray, names: Sequence[str]) -> list[str]:
+            return [n for n in names if not slopes[..., self.space.indices("wrt", n)].any()]
+
+        # A layer behind one whose weights are zero has no effect either, but only at first.
+        if names := idle(measured.slopes, wrt):
+            names = idle(self._sensitivities.run(*self._batch([nearby])).slopes, names)
+        if names:
+            flat = (
+                "The cost has no useful gradient if it is flat, as a peak at time 0 is, or if "
+                "the loop starts at rest; otherwise tune another parameter."
+            )
+            raise InputError(
+                f"{', '.join(names)} has no effect on the cost or the limits, on any start. "
+                + (flat if len(names) == len(wrt) else "Leave it out of wrt.")
+            )
+
+    def score(self, points: Sequence[np.ndarray]) -> list[Score]:
+        return self._scores(points, self._sensitivities.run(*self._batch(points)))
+
+    def allows(self, point: np.ndarray) -> bool:
+        """Whether the loop's own checks accept these values."""
+        try:
+            self._plan.loop.with_parameters(self.space.parameters(point))
+        except ValueError:
+            return False
+        return True
+
+    def _scores(self, points: Sequence[np.ndarray], measured: Measured) -> list[Score]:
+        parts = zip(*(np.split(array, len(points)) for array in measured), strict=True)
+        return [self._score(p, Measured(*part)) for p, part in zip(points, parts, strict=True)]
+
+    def _score(self, point: np.ndarray, measured: Measured) -> Score:
+        ended, limits = measured.lost, slice(1, 1 + len(self._most))
+        values = measured.values
+        slopes = np.where(np.isfinite(measured.slopes), measured.slopes, 0)
+        slopes *= self.space.stretch(point)
+
+        def mean(column: int, runs: np.ndarray) -> Sloped:
+            if not runs.size:
+                return Sloped(np.inf, np.zeros_like(point))
+            costs = np.nan_to_num(values[runs, column], nan=1)  # only `Straying` can be NaN here
+            return Sloped(float(costs.mean()), slopes[runs, column].mean(0))
+
+        lost = np.zeros_like(ended) if self.goal.is_region else ended
+        kept = np.flatnonzero(~lost)
+        over = np.where(ended[:, None], -1, (values[:, limits] - self._most) / self._units)
+        steepness = ~ended[:, None] / (np.hypot(1, over) * self._units)
+        return Score(
+            point,
+            mean(0, kept[self.goal.worst(values[kept, 0])]),
+            Sloped(np.arcsinh(over), slopes[:, limits] * steepness[..., None]),
+            mean(-1, np.arange(len(lost))) if "straying" in self._metrics else None,
+            lost,
+            float(np.mean(measured.outcome == Outcome.CONVERGED)),
+            measured.why_lost() if lost.any() else "",
+        )

@@ -1,0 +1,174 @@
+"""Ways to take one step downhill. Each yields trial points, and is sent their scores.
+
+So the searches from several guesses, each at its own stage, share one batch of runs.
+"""
+
+import contextlib
+from collections.abc import Callable, Generator
+from typing import Any, Protocol
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from ._problem import Problem, Score, Sloped
+
+# What is being minimised. It is infinite for a point that must not be accepted.
+Merit = Callable[[Score], Sloped]
+Step = Generator[np.ndarray, Score, Score | None]
+
+_LBFGS = optax.scale_by_lbfgs(memory_size=20)
+_FIRST_STEP, _LONGEST_STEP, _SHORTEST_STEP = 0.3, 2.0, 1e-6
+_MOST_TRIALS = 16
+_DECREASE, _CURVATURE = 1e-4, 0.9
+# An optax step that raises the merit by more than this, about a factor of e, is backed out of.
+_MOST_RISE = 1.0
+
+
+class Stepper(Protocol):
+    def restart(self) -> None:
+        """The merit has changed."""
+
+    def step(self, here: Score, merit: Merit) -> Step:
+        """Returns the point that was accepted, or None if there is no way down."""
+
+
+@eqx.filter_jit
+def _update(optimiser: Any, state: Any, point: Any, merit: Sloped, value_fn: Any) -> Any:
+    extras = {"value": merit.value, "grad": merit.slope, "value_fn": value_fn}
+    return optax.with_extra_args_support(optimiser).update(merit.slope, state, point, **extras)
+
+
+class QuasiNewton:
+    """L-BFGS, projected on the bounds, with the weak Wolfe search of Lewis and Overton
+    ("Nonsmooth optimization via quasi-Newton methods", 2013), which copes with peaks and tails.
+    """
+
+    def __init__(self, problem: Problem) -> None:
+        self._space = problem.space
+        self._state: Any = None
+        self._free: Any = None
+
+    def restart(self) -> None:
+        self._state = None
+
+    def step(self, here: Score, merit: Merit) -> Step:
+        start = merit(here)
+        free = ~self._blocked(here.point, -start.slope)
+        if not np.array_equal(free, self._free):
+            self._state, self._free = None, free
+        while start.slope[free].any():
+            fresh = self._state is None
+            direction = self._direction(here.point, start.slope * free) * free
+            found = None
+            if direction @ start.slope < 0:
+                found = yield from self._search(here, start, direction, merit, fresh)
+            if (
+                found is None
+                or (merit(found).slope - start.slope) @ (found.point - here.point) <= 0
+            ):
+                self.restart()
+            if found is not None or fresh:
+                return found
+        return None
+
+    def _blocked(self, point: np.ndarray, direction: np.ndarray) -> np.ndarray:
+        return np.where(direction < 0, point <= self._space.low, point >= self._space.high)
+
+    def _direction(self, point: np.ndarray, slope: np.ndarray) -> np.ndarray:
+        state = _LBFGS.init(jnp.asarray(point)) if self._state is None else self._state
+        uphill, self._state = _update(_LBFGS, state, point, Sloped(None, slope), None)
+        direction = -np.asarray(uphill, float)
+        return np.where(self._blocked(point, direction), 0, direction)
+
+    def _search(
+        self, here: Score, start: Sloped, direction: np.ndarray, merit: Merit, fresh: bool
+    ) -> Step:
+        length = np.max(np.abs(direction) / self._space.reach(here.point))
+        longest = _LONGEST_STEP / length
+        size = _FIRST_STEP / length if fresh else min(1.0, longest)
+        short, long, found = 0.0, np.inf, None
+        for _ in range(_MOST_TRIALS):
+            trial = yield self._space.inside(here.point + size * direction)
+            reached, moved = merit(trial), trial.point - here.point
+            expected = start.slope @ moved
+            if not reached.value < start.value + _DECREASE * min(expected, 0):
+                long = size
+            else:
+                short, found = size, trial
+                clipped = self._blocked(trial.point, direction)[direction != 0].any()
+                if reached.slope @ moved >= _CURVATURE * expected or size >= longest or clipped:
+                    break
+            if (long - short) * length < _SHORTEST_STEP or short > 0.9 * long:
+                break
+            size = min(3 * size, longest) if long == np.inf else short + 0.4 * (long - short)
+        return found
+
+
+class _WantsValues(Exception):
+    """The optimiser evaluates the merit itself, which cannot be done while it is traced."""
+
+
+def _no_values(point: Any) -> Any:
+    raise _WantsValues
+
+
+class Optax:
+    """A user's optimiser. Its step is shortened while it leads into instability."""
+
+    def __init__(self, problem: Problem, optimiser: optax.GradientTransformation) -> None:
+        self._problem, self._optimiser = problem, optimiser
+        self._state: Any = None
+        self._searches = False
+
+    def restart(self) -> None:
+        if self._searches:  # momentum outlives a change of merit, but a curvature does not
+            self._state = None
+
+    def step(self, here: Score, merit: Merit) -> Step:
+        start, space = merit(here), self._problem.space
+        update = self._update(here.point, Sloped(np.float64(start.value), start.slope), merit)
+        if not np.isfinite(update).all():
+            return None
+        update /= max(1.0, np.max(np.abs(update) / space.reach(here.point)) / _LONGEST_STEP)
+        for halvings in range(_MOST_TRIALS):
+            trial = yield space.inside(here.point + update / 2**halvings)
+            if merit(trial).value < start.value + _MOST_RISE:
+                return trial
+        return None
+
+    def _update(self, point: np.ndarray, start: Sloped, merit: Merit) -> np.ndarray:
+        if self._state is None:
+            # Weak types would change after the first update, and so compile it again.
+            state = self._optimiser.init(jnp.asarray(point))
+            self._state = jax.tree.map(_strongly_typed, state)
+        if not self._searches:
+            with contextlib.suppress(_WantsValues):
+                update, self._state = _update(
+                    self._optimiser, self._state, point, start, _no_values
+                )
+                return np.array(update, float)
+        self._searches = True
+        with jax.disable_jit():
+            function = self._as_function(merit)
+            update, self._state = _update(self._optimiser, self._state, point, start, function)
+        return np.array(update, float)
+
+    def _as_function(self, merit: Merit) -> Callable[[Any], Any]:
+        def evaluate(point: Any) -> Sloped:
+            with jax.disable_jit(False):
+                return merit(self._problem.score([self._problem.space.inside(np.array(point))])[0])
+
+        def push(points: Any, tangents: Any) -> Any:
+            value, slope = evaluate(*points)
+            return jnp.asarray(value), jnp.vdot(slope, *tangents)
+
+        function: Any = jax.custom_jvp(lambda point: jnp.asarray(evaluate(point).value))
+        function.defjvp(push)
+        return lambda point: function(point)
+
+
+def _strongly_typed(leaf: Any) -> Any:
+    return leaf.astype(leaf.dtype) if isinstance(leaf, jax.Array) and leaf.weak_type else leaf

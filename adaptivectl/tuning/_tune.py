@@ -1,0 +1,213 @@
+"""Tunes a loop's parameters by gradient descent."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, Unpack
+
+import numpy as np
+import optax
+import xarray as xr
+
+from .._errors import InputError, whole_number
+from ..analysis import Options, Plan, as_starts
+from ..loop import ClosedLoop, Metric
+from ._judging import Judge, unseen
+from ._paths import listed, plan_for
+from ._problem import Goal, Problem, Score
+from ._result import Iteration, Tuned
+from ._search import Search
+from ._sensitivities import Mode
+from ._space import Space
+from ._steppers import Optax, QuasiNewton
+
+_ERROR_GROWTH = 10
+
+
+def tune(
+    loop: ClosedLoop,
+    starts: Any = None,
+    *,
+    t1: float,
+    cost: Metric | Literal["region"],
+    wrt: str | Sequence[str],
+    limits: Mapping[str, tuple[Metric, float]] | None = None,
+    bounds: Mapping[str, tuple[Any, Any]] | None = None,
+    positive: Sequence[str] = (),
+    tail: float = 1.0,
+    guesses: int | Sequence[Mapping[str, Any]] = 1,
+    held_out: Any = None,
+    metrics: Mapping[str, Metric] | None = None,
+    optimiser: optax.GradientTransformation | None = None,
+    iterations: int = 200,
+    mode: Mode = "auto",
+    seed: int = 0,
+    callback: Callable[[Iteration], None] | None = None,
+    **options: Unpack[Options],
+) -> Tuned:
+    """Find the values of `wrt` that give the lowest cost over the starts.
+
+    No step that loses a start is accepted. Ctrl-C ends the search and keeps the best so far.
+
+    **Arguments:**
+
+    - `loop`, `starts`, `t1`, `options`: as for `sweep`. Uncertain plant parameters go in
+      `starts`. The option `progress` counts iterations.
+    - `cost`: a metric that gives one number, or "region" for the most starts converged.
+    - `wrt`: parameter paths, or prefixes such as "controller.network".
+    - `limits`: names with a metric and the most that it may be on any start, as in
+      {"peak input": (ac.metrics.peak("u"), 0.8)}.
+    - `bounds`: {path: (low, high)}. A value that begins outside is moved in.
+    - `positive`: paths to keep above zero, besides the fields that are annotated `Positive`.
+    - `tail`: the share of the starts, worst first, that the cost is the mean of.
+    - `guesses`: how many searches to run in one batch: one from the loop's values, and the rest
+      from random ones near them. Or a list of further guesses, each as {path: value}.
+    - `held_out`: the starts of the before-and-after table. By default, new ones like `starts`.
+    - `metrics`: further rows for that table.
+    - `optimiser`: any optax optimiser. The default is L-BFGS, which needs no learning rate.
+    - `iterations`: the most batches of runs to spend.
+    - `mode`: as for `gradient`.
+    - `seed`: for the random guesses and the held-out starts.
+    - `callback`: called with an `Iteration` after each one; `print` shows live progress.
+
+    **Returns:** a `Tuned`, whose `loop` is the best one seen.
+    """
+    goal, names = Goal.checked(cost, tail, limits), listed("wrt", wrt)
+    iterations, seed = whole_number("iterations", iterations), whole_number("seed", seed, least=0)
+    _check_optimiser(optimiser)
+    plan, places = plan_for(loop, starts, names)
+    for name in places.keys() - plan.over.keys():
+        raise InputError(f"wrt names {name!r}, which the starts set. Tune only parameters.")
+    space, random = Space(loop, list(places), bounds, positive), np.random.default_rng(seed)
+    points = space.guesses(guesses, random)
+    positions = np.concatenate([place.ravel() for place in places.values()])
+    problem = Problem(plan, positions, space, goal, t1, mode, options)
+
+    judge = Judge(goal, metrics, t1, options)
+    held_out = unseen(plan.starts, goal, seed) if held_out is None else as_starts(loop, held_out)
+    _check_held_out(Plan(loop, held_out, None), list(places))
+    before = [judge.measure(loop, each) for each in (plan.starts, held_out)]
+    searches = [
+        Search(problem, s, QuasiNewton(problem) if optimiser is None else Optax(problem, optimiser))
+        for s in problem.begin(points, names, random)
+    ]
+    history, ending = _iterate(problem, searches, iterations, callback, options.get("progress"))
+
+    best = _best(searches)
+    tuned = loop.with_parameters(space.parameters(best.point))
+    training, table = (
+        judge.table([first, judge.measure(tuned, each)])
+        for first, each in zip(before, (plan.starts, held_out), strict=True)
+    )
+    met = {name: training[name].item(1) <= most for name, (_, most) in goal.limits.items()}
+    return Tuned(
+        loop=tuned,
+        original=loop,
+        parameters=space.parameters(best.point),
+        cost=np.inf if best.lost.any() else best.cost.value,
+        met=met,
+        succeeded=all(met.values()) and not best.lost.any() and bool(_useful(goal, training)),
+        interrupted=ending == "Interrupted",
+        message=" ".join(
+            [
+                f"{ending} after {len(history) - 1} iterations.",
+                *_faults(goal, best, training, table),
+            ]
+        ),
+        history=_history(history, space).assign_attrs(mode=problem.mode),
+        table=table,
+        training=training,
+        starts=plan.starts,
+        held_out=held_out,
+        t1=float(t1),
+        options=options,
+    )
+
+
+def _check_optimiser(optimiser: Any) -> None:
+    if not isinstance(optimiser, optax.GradientTransformation | None):
+        raise InputError(f"optimiser is {optimiser!r}. Give one such as optax.adam(0.05).")
+
+
+def _check_held_out(plan: Plan, paths: list[str]) -> None:
+    for path in set(paths) & set(plan.starts.names):
+        raise InputError(f"held_out sets {path!r}, which is being tuned. Leave it out there.")
+
+
+def _useful(goal: Goal, training: xr.Dataset) -> bool:
+    return not goal.is_region or training["converged"].item(1) > 0
+
+
+def _best(searches: Sequence[Search]) -> Score:
+    return min((search.best for search in searches), key=searches[0].rank)
+
+
+def _summary(score: Score) -> tuple[float, int, float]:
+    return score.cost.value, int(score.lost.sum()), float(np.sinh(score.worst_excess))
+
+
+def _iterate(
+    problem: Problem, searches: Sequence[Search], iterations: int, callback: Any, progress: Any
+) -> tuple[list[Any], str]:
+    """Each iteration's accepted points, and how the search ended."""
+
+    def accepted() -> list[Any]:
+        return [((*_summary(s.here), s.here.converged), s.here.point) for s in searches]
+
+    history = [accepted()]
+    try:
+        for number in range(1, iterations + 1):
+            trials = {search: search.trial for search in searches if search.trial is not None}
+            if not trials:
+                break
+            for search, score in zip(trials, problem.score(list(trials.values())), strict=True):
+                search.tell(score)
+            history.append(accepted())
+            if callback is not None:
+                best = _best(searches)
+                callback(Iteration(number, *_summary(best), problem.space.parameters(best.point)))
+            if progress is not None:
+                progress(number, iterations)
+    except KeyboardInterrupt:
+        return history, "Interrupted"
+    going = any(search.trial is not None for search in searches)
+    return history, "Stopped at the limit" if going else "Finished"
+
+
+def _history(history: list[Any], space: Space) -> xr.Dataset:
+    dims = ("iteration", "guess")
+    figures = np.moveaxis([[figures for figures, _ in row] for row in history], -1, 0)
+    names = ("cost", "lost", "excess", "converged")
+    variables: dict[str, Any] = {n: (dims, v) for n, v in zip(names, figures, strict=True)}
+    parameters = [[space.parameters(point) for _, point in row] for row in history]
+    for path, like in parameters[0][0].items():
+        axes = (f"{path}.axis{k}" for k in range(like.ndim))
+        variables[path] = ((*dims, *axes), [[each[path] for each in row] for row in parameters])
+    return xr.Dataset(variables, dict(zip(dims, map(np.arange, figures.shape[1:]), strict=True)))
+
+
+def _faults(goal: Goal, best: Score, training: xr.Dataset, table: xr.Dataset) -> list[str]:
+    """All that the user must know before using the tuned loop."""
+    faults = []
+    remedy = "Try other `guesses`, wider bounds or smaller starts."
+    if best.lost.any():
+        faults.append(
+            f"It could not recover {best.lost.sum()} of {best.lost.size} starts: for the first, "
+            f"{best.why_lost}. {remedy}"
+        )
+    elif not _useful(goal, training):
+        faults.append(f"It could not make any start converge by t1. {remedy}")
+    elif table["lost"].item(1) and not goal.is_region:
+        faults.append(f"{table['lost'].item(1):.1%} of the held-out starts are lost.")
+    for name, (_, most) in goal.limits.items():
+        tuning, held_out = training[name].item(1), table[name].item(1)
+        if tuning > most:
+            faults.append(f"The limit {name!r} is not met: {tuning:.4g} against {most:g}.")
+        elif held_out > most:
+            faults.append(f"The limit {name!r} holds, but held-out starts reach {held_out:.4g}.")
+    before, after = training["converged"].values
+    remedy = "Add the error to the cost, or a limit on the settling time."
+    first, last = training["final error"].values
+    if after < before:
+        faults.append(f"Fewer starts converge by t1: {after:.1%} against {before:.1%}. {remedy}")
+    elif after < 1 and last > _ERROR_GROWTH * first and not training["lost"].any():
+        faults.append(f"The final error grew from {first:.3g} to {last:.3g}. {remedy}")
+    return faults
