@@ -11,7 +11,7 @@ import xarray as xr
 from .._errors import InputError, numbers, positive_number
 from ..loop import ClosedLoop, Outcome, check_shape
 from ..loop import parameter as value_at
-from ._plan import Plan, check_loop
+from ._plan import check_loop
 from ._sweep import Options, sweep
 
 _SCANNED = 32
@@ -21,6 +21,7 @@ _STRETCH = 4
 _LONGEST = _STRETCH**5
 _LONGEST_IF_NONE_CONVERGES = _STRETCH**2
 _FINEST = 1e-9
+_LOST = (Outcome.DIVERGED, Outcome.FAILED)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -36,7 +37,7 @@ class Margin:
     - `settled`: whether longer runs are not expected to move the boundary. If false, the true
       margin may be wider.
     - `monotonic`: false if some value past the boundary was seen to converge again.
-    - `runs`: the sweep over every value tried, at the last run length. `replay` takes its points.
+    - `runs`: the sweep over the values tried, each with its run length `t1`. `replay` takes it.
     """
 
     parameter: str
@@ -58,7 +59,7 @@ class Margin:
             text = f"none found: a run is {self.beyond.name} at the first value, {first:.4g}"
         else:
             text = f"{last:.4g} (a run is {self.beyond.name} at {first:.4g})"
-        lines = [f"Margin of {self.parameter}, from runs to t = {t1:g}: {text}"]
+        lines = [f"Margin of {self.parameter}, from runs as long as t = {t1:g}: {text}"]
         if not self.settled:
             remedy = "`t1` or `tolerance`" if math.isnan(last) else "`longest`"
             lines.append(f"Not settled: longer runs may converge further. Raise {remedy}.")
@@ -78,13 +79,18 @@ class Margin:
         )
 
 
+def _outcomes(runs: xr.Dataset, parameter: str) -> np.ndarray:
+    """A row of outcomes for each value."""
+    return runs["outcome"].values.reshape(runs.sizes[parameter], -1)
+
+
 def _read(runs: xr.Dataset, parameter: str) -> Margin:
     """The first boundary in `runs`, which are in the order of the search."""
     values = np.r_[runs[parameter].values, np.nan]
-    outcomes = runs["outcome"].values.reshape(runs.sizes[parameter], -1)
+    outcomes = _outcomes(runs, parameter)
     converged = (outcomes == Outcome.CONVERGED).all(axis=1)
     first = int(np.argmin(np.r_[converged, False]))
-    worst_first = (Outcome.DIVERGED, Outcome.FAILED, Outcome.UNDECIDED)
+    worst_first = (*_LOST, Outcome.UNDECIDED)
     beyond = next((o for o in worst_first if (outcomes[first : first + 1] == o).any()), None)
     bracket = float(values[first - 1]), float(values[first])
     settled, monotonic = beyond != Outcome.UNDECIDED, not converged[first:].any()
@@ -96,21 +102,44 @@ def _spaced(begin: float, end: float, count: int) -> np.ndarray:
     return (np.geomspace if spans_a_decade else np.linspace)(begin, end, count)
 
 
-def _search(
-    run: Callable[[np.ndarray], xr.Dataset], parameter: str, between: np.ndarray, resolution: float
-) -> Margin:
-    """Scan the range, then close in on the first boundary with a batch of values at a time."""
-    found = _read(run(_spaced(*between, _SCANNED)), parameter)
-    for _ in range(_MOST_ZOOMS):
-        last, first = found.bracket
-        if not abs(first - last) > resolution / 2 * abs(last):
-            break
-        closer = run(_spaced(last, first, _ZOOMED + 2)[1:-1])
-        runs = xr.concat(
-            [found.runs, closer], parameter, data_vars="all", coords="minimal", compat="override"
-        )
-        found = _read(runs.sortby(parameter, ascending=bool(between[0] < between[1])), parameter)
-    return found
+@dataclasses.dataclass(frozen=True)
+class _Search:
+    run: Callable[[np.ndarray, float], xr.Dataset]
+    parameter: str
+    ends: np.ndarray
+    resolution: float
+
+    def first(self, t1: float) -> Margin:
+        scan = _spaced(self.ends[0], self.ends[1], _SCANNED)
+        return self._closed_in(self._with(None, scan, t1), t1)
+
+    def again(self, found: Margin, t1: float) -> Margin:
+        """Search with longer runs, from the last value that converged to the next that cannot."""
+        runs = found.runs
+        values = runs[self.parameter].values
+        edge = int(np.flatnonzero(values == found.bracket[1])[0])
+        lost = np.isin(_outcomes(runs, self.parameter), _LOST).any(axis=1)
+        begin, end = max(edge - 1, 0), edge + int(np.argmax(np.r_[lost[edge:-1], True]))
+        kept = runs.drop_isel({self.parameter: np.arange(begin, end + 1)})
+        window = _spaced(values[begin], values[end], 2 * _ZOOMED)
+        return self._closed_in(self._with(kept, window, t1), t1)
+
+    def _closed_in(self, found: Margin, t1: float) -> Margin:
+        for _ in range(_MOST_ZOOMS):
+            last, first = found.bracket
+            if not abs(first - last) > self.resolution / 2 * abs(last):
+                break
+            found = self._with(found.runs, _spaced(last, first, _ZOOMED + 2)[1:-1], t1)
+        return found
+
+    def _with(self, earlier: xr.Dataset | None, values: np.ndarray, t1: float) -> Margin:
+        values = np.unique(values)
+        runs = self.run(values, t1).assign_coords(t1=(self.parameter, np.full(values.size, t1)))
+        if earlier is not None:
+            options: Any = {"data_vars": "all", "coords": "minimal", "compat": "override"}
+            runs = xr.concat([runs, earlier], self.parameter, **options)
+        ordered = runs.sortby(self.parameter, ascending=bool(self.ends[0] < self.ends[1]))
+        return _read(ordered, self.parameter)
 
 
 def margin(
@@ -127,8 +156,8 @@ def margin(
     """The furthest value of a parameter up to which the loop converges from every start.
 
     Near a stability boundary the error decays slowly, so a run of fixed length is undecided and
-    would understate the margin. While an undecided run is what bounds it, the search is repeated
-    with runs four times as long, until the boundary is known to within `resolution`.
+    would understate the margin. While an undecided run is what bounds it, the undecided values are
+    searched again with runs four times as long, until the boundary is known to `resolution`.
 
     It is evidence, not proof: a narrow failing band can lie between the 32 values first scanned.
 
@@ -156,16 +185,16 @@ def margin(
     longest = _LONGEST * t1 if longest is None else positive_number("longest", longest)
     if longest < t1:
         raise InputError(f"longest is {longest:g}. Give at least t1, which is {t1:g}.")
-    plan = Plan(loop, starts, {parameter: ends})  # its loop has room for all, so one compilation
 
-    def run(values: np.ndarray) -> xr.Dataset:
-        return sweep(plan.loop, plan.starts, t1=t1, over={parameter: values}, **options)
+    def run(values: np.ndarray, t1: float) -> xr.Dataset:
+        return sweep(loop, starts, t1=t1, over={parameter: values}, **options)
 
-    found, patience = _search(run, parameter, ends, resolution), _LONGEST_IF_NONE_CONVERGES * t1
+    search = _Search(run, parameter, ends, resolution)
+    found, patience = search.first(t1), _LONGEST_IF_NONE_CONVERGES * t1
     while not found.settled and t1 < longest and not (math.isnan(found.value) and t1 >= patience):
         before, stretch = found.value, min(_STRETCH, longest / t1)
         t1 = min(_STRETCH * t1, longest)
-        found = _search(run, parameter, ends, resolution)
+        found = search.again(found, t1)
         # The shortfall goes as 1 / t1. It gets half of the resolution, and the bracket the rest.
         allowed = (stretch - 1) * resolution / 2 * abs(found.value)
         if stretch >= 2 and abs(found.value - before) <= allowed:

@@ -51,13 +51,16 @@ def replay(
     _check_same(loop, recorded, names)
     values = {name: _value(point, name) for name in names}
     swept = {n: v for n, v in values.items() if column_for(loop, n).kind == "parameter"}
+    settings: Any = {name: float(point.attrs[name]) for name in _SETTINGS}
+    if "t1" in point.coords:  # a margin's runs differ in length
+        settings["t1"] = point["t1"].item()
     return simulate(
         loop.with_parameters(swept),
         {name: value for name, value in values.items() if name not in swept},
         ts=ts,
         solver=_recorded_solver(point.attrs["solver"]) if solver is None else solver,
         max_steps=point.attrs.get("max_steps"),
-        **{name: float(point.attrs[name]) for name in _SETTINGS},  # type: ignore[arg-type]
+        **settings,
     )
 
 

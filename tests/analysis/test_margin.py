@@ -88,12 +88,15 @@ def test_a_range_with_no_boundary_gives_no_margin(between, bracket):
     assert "none found" in repr(found)
 
 
-def test_a_margin_is_saved_with_its_runs(tmp_path):
+def test_a_margin_is_saved_with_runs_that_can_be_replayed(tmp_path):
     starts = ac.Box(x1=(1, 2), samples=3)
     found = ac.margin(HELD, starts, t1=30, parameter="hardware.sample_time", between=(0.1, 5))
     loaded = ac.load(ac.save(found, tmp_path / "margin.nc"))
     assert loaded.attrs["margin"] == found.value
-    assert (loaded["outcome"].sel({"hardware.sample_time": found.value}) == 0).all()
+    for value in (0.1, found.value):
+        point = loaded.sel({"hardware.sample_time": value}).isel(start=0)
+        run = ac.replay(HELD, point)
+        assert (run.outcome, run.t[-1]) == (Outcome.CONVERGED, point["t1"].item())
 
 
 @pytest.mark.parametrize(
