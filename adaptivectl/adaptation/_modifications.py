@@ -137,15 +137,14 @@ class Projection(Modification):
         if (self.lower is None) != ball or (self.upper is None) != ball:
             raise InputError("Projection needs one bound. Give lower and upper, or else radius.")
         check_shape("Projection's layer", self.layer, ())
-        if ball:
-            check_shape("Projection's radius", self.radius, ())
-        elif self.lower.ndim and self.upper.ndim:
-            check_shape("Projection's upper", self.upper, self.lower.shape, why="that of lower")
-        if is_traced(self):
-            return
-        if float(self.layer) > 1:
+        if not is_traced(self.layer) and float(self.layer) > 1:
             raise InputError(f"Projection's layer is {self.layer:g}. Give a share, at most 1.")
-        if not ball and (np.asarray(self.lower) >= np.asarray(self.upper)).any():
+        if self.lower is None or self.upper is None:
+            check_shape("Projection's radius", self.radius, ())
+            return
+        if self.lower.ndim and self.upper.ndim:
+            check_shape("Projection's upper", self.upper, self.lower.shape, why="that of lower")
+        if not is_traced(self) and (np.asarray(self.lower) >= np.asarray(self.upper)).any():
             raise InputError(
                 f"Projection's lower is {self.lower.tolist()} and its upper is "
                 f"{self.upper.tolist()}. Give each lower bound below its upper one."
@@ -221,8 +220,8 @@ def _in_order(modifications: Any) -> list[Modification]:
 
 
 def _norm(value: Array) -> Array:
-    """The Euclidean norm, with a derivative of zero at zero, where the plain one's is NaN."""
+    """The Euclidean norm, with a finite derivative at zero, where the plain one's is NaN."""
     if jnp.size(value) == 1:
-        return jnp.sum(value * jnp.sign(value))
+        return jnp.sum(jnp.abs(value))
     square = jnp.sum(value**2)
     return jnp.where(square > 0, jnp.sqrt(jnp.where(square > 0, square, 1)), 0)

@@ -17,14 +17,14 @@ class Linear(Controller):
 
     y is the plant's leading outputs, one for each column of `b`, and z starts at zero.
 
-    **Arguments:** `a`, `b`, `c`, `d`, the matrices; `fixed_sample_time`, which makes the system
-    discrete, z <- a z + b e, and is then the loop's sample time.
+    **Arguments:** `a`, `b`, `c`, `d`, the matrices, where one number for `d` is its diagonal;
+    `fixed_sample_time`, which makes it discrete, z <- a z + b e, and is the loop's sample time.
     """
 
     a: Real
     b: Real
     c: Real
-    d: Real | None = None
+    d: Real = 0.0
     fixed_sample_time: float | None = eqx.field(default=None, static=True)  # type: ignore[misc]
 
     def __check_init__(self) -> None:
@@ -32,7 +32,7 @@ class Linear(Controller):
         b = input_matrix("Linear's b", self.b, len(a))
         c = output_matrix("Linear's c", self.c, len(a))
         shape = len(c), b.shape[1]
-        d = jnp.zeros(shape) if self.d is None else jnp.atleast_2d(self.d)
+        d = jnp.atleast_2d(self.d) if self.d.ndim else self.d * jnp.eye(*shape)
         check_shape("Linear's d", d, shape, why="(rows of c, columns of b)")
         for field, matrix in zip("abcd", (a, b, c, d), strict=True):
             object.__setattr__(self, field, matrix)

@@ -84,8 +84,9 @@ class _ModelReference(Controller):
         rows, columns = np.triu_indices(len(model_a))
         place = np.zeros(model_a.shape, int)
         place[rows, columns] = place[columns, rows] = np.arange(rows.size)
-        basis = (place == np.arange(rows.size)[:, None, None]).astype(float)
-        half = basis @ model_a
+        # P model_a for each unknown of P in turn, by picking rows, which costs no arithmetic.
+        basis = place == np.arange(rows.size)[:, None, None]
+        half = jnp.where(basis.any(axis=2, keepdims=True), model_a[basis.argmax(axis=2)], 0)
         operator = (half[:, rows, columns] + half[:, columns, rows]).T
         return jnp.linalg.solve(operator, -self._q()[rows, columns])[place]
 

@@ -76,12 +76,11 @@ class PID(Controller):
         if self.ki is not None:
             rate["integral"] = self.ki * error
             if self.limit is not None:
-                rate["integral"] += self._unwinding_rate() * (u - wanted)
+                rate["integral"] += self._unwinding_rate(jnp.abs(self.ki)) * (u - wanted)
         return Action(u, rate)
 
-    def _unwinding_rate(self) -> Array:
+    def _unwinding_rate(self, ki: Array) -> Array:
         """Zero where ki is, since nothing would then take back what the integral lost."""
-        ki = jnp.abs(self.ki)
         if self.tracking_time is not None:
             return jnp.where(ki > 0, 1 / self.tracking_time, 0)
         return ki / jnp.where(ki > 0, jnp.maximum(jnp.abs(self.kp), ki * self.filter_time), 1)

@@ -46,7 +46,8 @@ def continuous_equivalent(
         raise InputError(
             "system has repeated poles at or near z = 0, which no continuous plant has. If they "
             "are a dead time of n samples, take it out of the system and give "
-            "Hardware(delay=n * dt). Otherwise give the continuous plant."
+            "Hardware(delay=n * dt). If zeros cancel them, give system.minreal(). Otherwise give "
+            "the continuous plant."
         )
     kept = np.r_[:states, len(step) : len(whole)]
     rates = whole[kept] / sample_time
