@@ -60,6 +60,7 @@ def _frame(result: xr.Dataset) -> pd.DataFrame:
     """A row for each point of the dimensions, with names in place of codes."""
     frame = result.to_dataframe() if result.dims else result.expand_dims("run").to_dataframe()
     frame = frame[[*(name for name in result.coords if name in frame), *result.data_vars]]
+    frame = frame if result.dims else frame.rename_axis(None)
     for name, variable in result.data_vars.items():
         if "flag_meanings" in variable.attrs:
             frame[name] = frame[name].map(meanings(variable))
@@ -141,7 +142,7 @@ def save_csv(result: Any, path: str | os.PathLike[str], *, overwrite: bool = Fal
     """Write a result with a row for each run or each time, or a `summary` as it stands."""
     if not isinstance(result, pd.DataFrame):
         result = _frame(_main_variables(as_dataset(result)))
-    frame = result.reset_index(drop=result.index.names in (["run"], [None]))
+    frame = result.reset_index(drop=result.index.names == [None])
     for name in frame.select_dtypes(exclude=["number", "bool"]):
         frame[name] = frame[name].map({cell: _inert(cell) for cell in frame[name].unique()})
     text = frame.rename(columns=_inert).to_csv(index=False, na_rep="NaN", lineterminator="\n")

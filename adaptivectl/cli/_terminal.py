@@ -71,7 +71,7 @@ def print_table(columns: list[str], rows: list[list[Any]]) -> None:
 
 
 def records(frame: "pd.DataFrame") -> list[dict[str, Any]]:
-    return frame.reset_index(drop=frame.index.names in (["run"], [None])).to_dict("records")
+    return frame.reset_index(drop=frame.index.names == [None]).to_dict("records")
 
 
 @contextlib.contextmanager

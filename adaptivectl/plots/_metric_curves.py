@@ -1,6 +1,5 @@
 """The metrics of a sweep against what was varied."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ from matplotlib.figure import Figure
 
 from .._errors import InputError, unknown
 from ..analysis import measures, swept_dimensions
-from ._style import is_geometric, label, legend, literal, panels, setting
+from ._style import evenly_picked, is_geometric, label, legend, literal, panels, setting
 
 _MOST_LINES = 7
 _MOST_POINTS = 20_000
@@ -69,14 +68,11 @@ def metric_curves(
     for name in set(names) - set(found):
         raise unknown("metric", name, found)
     rest = {dim: result.sizes[dim] for dim in swept if dim != x}
-    count = math.prod(rest.values())
-    picks = np.linspace(0, count - 1, min(count, _MOST_LINES)).round().astype(int)
     columns = 2 if len(names) == 4 else 3
     figure, axes = panels(ax, len(names), columns=columns, size=(3.4, 2.7), sharex=True)
     for each, name in zip(axes, names, strict=True):
         lines, share = [], name == "converged"
-        for pick in picks:
-            index = dict(zip(rest, np.unravel_index(pick, list(rest.values()) or 1), strict=False))
+        for index in evenly_picked(rest, _MOST_LINES):
             values = found[name].isel(index).astype(float)
             text = literal(setting(result.isel(index), rest))
             if scattered:

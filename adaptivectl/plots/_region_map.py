@@ -1,7 +1,8 @@
 """Sampled maps of which starts, or which parameters, converge."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import matplotlib as mpl
@@ -17,6 +18,7 @@ from ._style import (
     OUTCOME_COLOURS,
     SETTLING_SHADES,
     colour_bar,
+    evenly_picked,
     is_geometric,
     label,
     legend,
@@ -29,6 +31,9 @@ _MOST_PANELS = 12
 _MOST_POINTS = 100_000
 # Which outcome stands for several starts: the last of these that any of them had.
 _SEVERITY = ("CONVERGED", "UNDECIDED", "FAILED", "DIVERGED")
+
+# Gives a panel's colours, as RGBA bytes in the shape of its outcomes.
+Paint = Callable[[xr.Dataset], np.ndarray]
 
 
 def _default_axes(result: xr.Dataset) -> list[str]:
@@ -53,7 +58,7 @@ def _worst_of_starts(result: xr.Dataset) -> xr.Dataset:
     return xr.Dataset({"outcome": worst.assign_attrs(outcome.attrs), "settling_time": slowest})
 
 
-def _shading(times: np.ndarray) -> mpl.cm.ScalarMappable:
+def shading(times: np.ndarray) -> mpl.cm.ScalarMappable:
     """The slowest hundredth, at the region's edge, shares a shade, to leave the rest contrast."""
     times = times[np.isfinite(times)]
     low, high = np.quantile(times, [0, 0.99]) if times.size else (0, 1)
@@ -61,14 +66,14 @@ def _shading(times: np.ndarray) -> mpl.cm.ScalarMappable:
     return mpl.cm.ScalarMappable(scale, SETTLING_SHADES)
 
 
-def _colours(panel: xr.Dataset, shade: mpl.cm.ScalarMappable) -> np.ndarray:
+def colours(panel: xr.Dataset, shade: mpl.cm.ScalarMappable) -> np.ndarray:
     names, outcome = meanings(panel["outcome"]), panel["outcome"].data
     palette = mpl.colors.to_rgba_array([OUTCOME_COLOURS[names[code]] for code in sorted(names)])
-    colours = (palette * 255).round().astype(np.uint8)[outcome]
+    painted = (palette * 255).round().astype(np.uint8)[outcome]
     times = panel["settling_time"].data
     shaded = (outcome == 0) & np.isfinite(times)
-    colours[shaded] = shade.to_rgba(times[shaded], bytes=True)
-    return colours
+    painted[shaded] = shade.to_rgba(times[shaded], bytes=True)
+    return painted
 
 
 def _edges(centres: np.ndarray) -> np.ndarray:
@@ -84,34 +89,52 @@ def _midway(centres: np.ndarray) -> np.ndarray:
     return (padded[1:] + padded[:-1]) / 2
 
 
-def _draw_cells(ax: Axes, panel: xr.Dataset, names: list[str], shade: Any) -> None:
+def _draw_cells(ax: Axes, panel: xr.Dataset, names: list[str], paint: Paint) -> None:
     panel = panel.sortby([panel[name] for name in names]).transpose(*names[::-1], ...)
-    colours = _colours(panel, shade).reshape(-1, panel.sizes[names[0]], 4)
+    painted = paint(panel).reshape(-1, panel.sizes[names[0]], 4)
     centres = [panel[name].data for name in names]
     across, up = map(_edges, [*centres, np.zeros(1)][:2])
     if all(np.allclose(np.diff(edges), edges[1] - edges[0], atol=0) for edges in (across, up)):
         extent = (across[0], across[-1], up[0], up[-1])
-        ax.imshow(colours, extent=extent, origin="lower", aspect="auto", interpolation="nearest")
+        ax.imshow(painted, extent=extent, origin="lower", aspect="auto", interpolation="nearest")
     else:
-        ax.pcolormesh(across, up, colours, rasterized=True)
+        ax.pcolormesh(across, up, painted, rasterized=True)
     for values, set_scale in zip(centres, (ax.set_xscale, ax.set_yscale), strict=False):
         if is_geometric(values):
             set_scale("log")
 
 
-def _draw_points(ax: Axes, panel: xr.Dataset, names: list[str], shade: Any) -> None:
+def _draw_points(ax: Axes, panel: xr.Dataset, names: list[str], paint: Paint) -> None:
     panel = panel.isel(start=slice(_MOST_POINTS))
     outcome = panel["outcome"]
     places = [panel[name].broadcast_like(outcome).data.ravel() for name in names]
     across, up = [*places, np.zeros(outcome.size)][:2]
-    colours = _colours(panel, shade).reshape(-1, 4) / 255
+    painted = paint(panel).reshape(-1, 4) / 255
     size = float(np.clip(20_000 / outcome.size, 1, 25))
     # A few pale points would not show on white without their rims.
     rim = 0.3 if size > 15 else 0
-    ax.scatter(across, up, size, colours, linewidths=rim, edgecolors="0.4", rasterized=True)
+    ax.scatter(across, up, size, painted, linewidths=rim, edgecolors="0.4", rasterized=True)
 
 
-def _axis_names(result: xr.Dataset, given: Sequence[str | None]) -> list[str]:
+def draw_panel(ax: Axes, panel: xr.Dataset, names: list[str], paint: Paint) -> None:
+    """Cells or, if an axis lies along scattered starts, points."""
+    scattered = any(panel[name].dims == ("start",) for name in names)
+    (_draw_points if scattered else _draw_cells)(ax, panel, names, paint)
+    ax.grid(False)
+    for name, set_label in zip(names, (ax.set_xlabel, ax.set_ylabel), strict=False):
+        set_label(label(name, panel[name].attrs.get("units")))
+    if len(names) == 1:
+        ax.set_yticks([])
+
+
+def outcome_keys() -> list[Patch]:
+    return [
+        Patch(facecolor=colour, edgecolor="0.4", linewidth=0.5, label=name.lower())
+        for name, colour in OUTCOME_COLOURS.items()
+    ]
+
+
+def axis_names(result: xr.Dataset, given: Sequence[str | None]) -> list[str]:
     choices = [str(n) for n in (*result["outcome"].dims, *result.coords) if result[n].ndim == 1]
     for name in given:
         if name is not None and name not in choices:
@@ -135,17 +158,14 @@ def region_map(
     """
     if not isinstance(result, xr.Dataset) or "outcome" not in result or "t" in result.dims:
         raise InputError("result is not a map. Give what region_of_attraction or sweep returned.")
-    names, result = (
-        _axis_names(result, (x, y)),
-        result[["outcome", "settling_time"]].assign_coords(result.coords),
-    )
+    names = axis_names(result, (x, y))
+    result = result[["outcome", "settling_time"]].assign_coords(result.coords)
     used, notes = {result[name].dims[0] for name in names}, []
     if "start" in result.dims and "start" not in used:
         notes += [f"worst of {result.sizes['start']:,} starts"] * (result.sizes["start"] > 1)
         result = _worst_of_starts(result).assign_coords(result.drop_dims("start").coords)
     rest = {str(dim): size for dim, size in result["outcome"].sizes.items() if dim not in used}
-    count = math.prod(rest.values())
-    picks = np.linspace(0, count - 1, min(count, _MOST_PANELS)).round().astype(int)
+    count, picks = math.prod(rest.values()), evenly_picked(rest, _MOST_PANELS)
     notes += [f"{len(picks)} of {count:,} slices"] * (len(picks) < count)
     figure, axes = panels(
         ax, len(picks), columns=2 if count == 4 else 3, size=(3.2, 3.2), sharex=True, sharey=True
@@ -153,25 +173,15 @@ def region_map(
     if ax is None:
         figure.set_size_inches(figure.get_size_inches() + np.array([0.9, 0.4]))
 
-    shade = _shading(result["settling_time"].data)
+    shade = shading(result["settling_time"].data)
     for each, pick in zip(axes, picks, strict=True):
-        index = dict(zip(rest, np.unravel_index(pick, list(rest.values()) or 1), strict=False))
-        panel = result.isel(index)
-        (_draw_points if "start" in used else _draw_cells)(each, panel, names, shade)
+        panel = result.isel(pick)
+        draw_panel(each, panel, names, functools.partial(colours, shade=shade))
         share = f"{100 * float(np.mean(panel['outcome'].data == 0)):.1f}% converged"
         title(each, "\n".join(filter(None, [setting(panel, rest), share])))
-        each.grid(False)
-        for name, set_label in zip(names, (each.set_xlabel, each.set_ylabel), strict=False):
-            set_label(label(name, result[name].attrs.get("units")))
-        if len(names) == 1:
-            each.set_yticks([])
         if ax is None and not each.get_subplotspec().is_first_col():  # type: ignore[union-attr]
             each.set_ylabel("")
     colour_bar(shade, axes, "settling time (s)", extend="max")
-    keys = [
-        Patch(facecolor=colour, edgecolor="0.4", linewidth=0.5, label=name.lower())
-        for name, colour in OUTCOME_COLOURS.items()
-    ]
     heading = {"title": ", ".join(notes), "title_fontsize": 8} if notes else {}
-    legend(figure if ax is None else axes[-1], keys, **heading)
+    legend(figure if ax is None else axes[-1], outcome_keys(), **heading)
     return figure

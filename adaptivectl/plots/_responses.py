@@ -67,7 +67,7 @@ def _default_groups(run: xr.Dataset) -> list[tuple[str, list[str]]]:
 
 
 def _time_panels(ax: Any, count: int) -> tuple[Figure, list[Axes]]:
-    columns = 1 if count <= 4 else 2 if count <= 12 else 3
+    columns = 1 if count <= 5 else 2 if count <= 12 else 3
     figure, axes = panels(ax, count, columns=columns, size=(5.2, 1.6 + 1 / count), sharex=True)
     for each in axes[-columns:] if ax is None else axes:
         each.set_xlabel("time (s)")

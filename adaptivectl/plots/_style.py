@@ -105,6 +105,14 @@ def setting(point: Any, dims: Iterable[str]) -> str:
     return ", ".join(texts)
 
 
+def evenly_picked(sizes: Mapping[str, int], most: int) -> list[dict[str, int]]:
+    """Indices for every combination along these dimensions, or for `most` of them."""
+    count = math.prod(sizes.values())
+    picks = np.linspace(0, count - 1, min(count, most)).round().astype(int)
+    places = (np.unravel_index(pick, list(sizes.values()) or 1) for pick in picks)
+    return [dict(zip(sizes, map(int, place), strict=False)) for place in places]
+
+
 def is_geometric(values: np.ndarray) -> bool:
     """Whether sorted values are spread so as to need a logarithmic axis."""
     if len(values) < 3 or values[0] <= 0 or values[-1] < 10 * values[0]:
