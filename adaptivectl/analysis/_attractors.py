@@ -18,6 +18,8 @@ _SAME = 2
 _COPIES, _MUST_RETURN, _NUDGE = 8, 6, 20
 # For a narrow basin's sake the test is tried again, with its nudge and its margin both scaled down.
 _SCALES = (1.0, 0.1)
+# On a continuum, a round in a thousand passes by luck.
+_ROUNDS = 3
 _PERIODS_AGREE = 0.01
 _GROUPS_AT_ONCE = 2**13
 
@@ -52,17 +54,25 @@ def find_attractors(settled: Settled, reasons: np.ndarray) -> list[list[Attracto
         for group in _groups(np.flatnonzero(own) + setting * samples, shape, settled.view)
     ]
     found: list[list[Attractor]] = [[] for _ in steady]
-    for scale in _SCALES:
-        doubtful = []
-        for first in range(0, len(groups), _GROUPS_AT_ONCE):
-            some = groups[first : first + _GROUPS_AT_ONCE]
-            for group, outlines, laps in zip(some, *_run_nudged(settled, some, scale), strict=True):
-                if attractor := _confirmed(settled, group, Shape.of(outlines), laps, scale):
-                    found[group[0] // samples].append(attractor)
-                else:
-                    doubtful.append(group)
-        groups = doubtful
+    for first in range(0, len(groups), _GROUPS_AT_ONCE):
+        some = {int(group[0]): group for group in groups[first : first + _GROUPS_AT_ONCE]}
+        for scale in _SCALES:
+            for attractor in _tested(settled, list(some.values()), scale):
+                found[attractor.runs[0] // samples].append(attractor)
+                del some[attractor.runs[0]]
     return found
+
+
+def _tested(settled: Settled, groups: list[np.ndarray], scale: float) -> list[Attractor]:
+    """The groups that pass every round of nudges."""
+    passed = []
+    for seed in range(_ROUNDS):
+        if groups:
+            copies = zip(groups, *_run_nudged(settled, groups, scale, seed), strict=True)
+            verdicts = (_confirmed(settled, *own, scale=scale) for own in copies)
+            passed = [attractor for attractor in verdicts if attractor]
+            groups = [attractor.runs for attractor in passed]
+    return passed
 
 
 def _groups(runs: np.ndarray, shape: Shape, view: View) -> Iterator[np.ndarray]:
@@ -83,7 +93,9 @@ def _groups(runs: np.ndarray, shape: Shape, view: View) -> Iterator[np.ndarray]:
             yield runs[near]
 
 
-def _run_nudged(settled: Settled, groups: list[Any], scale: float) -> tuple[np.ndarray, np.ndarray]:
+def _run_nudged(
+    settled: Settled, groups: list[Any], scale: float, seed: int
+) -> tuple[np.ndarray, np.ndarray]:
     """The outline and the lap of copies of each group's runs, as (groups, copies, values)."""
     sweep, options, view, shape, ends = settled
     plan, loop, trial = sweep.plan, sweep.plan.loop, sweep.trial
@@ -96,11 +108,10 @@ def _run_nudged(settled: Settled, groups: list[Any], scale: float) -> tuple[np.n
     else:  # going on from the end would replay a step or a fault, so the start is nudged
         columns = dict(zip(states, Dynamics.default_start(loop).tolist(), strict=True)) | columns
 
-    # Opposite pairs, so that a saddle cannot pass by luck.
-    nudges = np.random.default_rng(0).normal(size=(len(runs) // 2, len(states)))
+    # Opposite pairs, so that what attracts from one side only cannot pass.
+    nudges = np.random.default_rng(seed).normal(size=(len(runs) // 2, len(states)))
     nudges = np.stack([nudges, -nudges], axis=1).reshape(len(runs), -1)
-    nudges *= scale * _NUDGE / np.linalg.norm(nudges, axis=1, keepdims=True)
-    nudges *= allowances(view, shape.reach[runs]).max(axis=1, keepdims=True)
+    nudges *= scale * _NUDGE * allowances(view, shape.reach[runs]).max(axis=1, keepdims=True)
     for name, nudge in zip(states, nudges.T, strict=True):
         columns[name] = columns[name] + nudge
     metrics = {"outline": Outline(view), "lap": Lap(view)}
@@ -128,10 +139,10 @@ def _columns(plan: Plan, runs: np.ndarray) -> dict[str, Any]:
 
 
 def _confirmed(
-    settled: Settled, group: np.ndarray, copies: Shape, laps: np.ndarray, scale: float
+    settled: Settled, group: np.ndarray, outlines: np.ndarray, laps: np.ndarray, *, scale: float
 ) -> Attractor | None:
     shape, view = settled.shape, settled.view
-    reach = shape.reach[group[0]]
+    reach, copies = shape.reach[group[0]], Shape.of(outlines)
     back = (abs(copies.reach - reach) <= scale * _SAME * allowances(view, reach)).all(axis=1)
     if back.sum() < _MUST_RETURN:
         return None

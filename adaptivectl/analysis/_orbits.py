@@ -93,7 +93,8 @@ class Outline(Metric):
         return jnp.concatenate([point[: self.view.size], oblique.astype(point.dtype) @ point])
 
     def integrand(self, now: Snapshot, t1: Array) -> PyTree:
-        return self.view.circles(now)  # only so that the solver's steps resolve them
+        # Only so that the solver's steps resolve them. In float32 it would chase their rounding.
+        return self.view.circles(now) if now.t.dtype == jnp.float64 else None
 
     def start(self, now: Snapshot) -> PyTree:
         return tuple(jnp.full_like(jnp.tile(self._project(now), 2), -jnp.inf) for _ in _WINDOWS)

@@ -106,7 +106,7 @@ def _claim(ours: Chunks, overwrite: bool) -> Chunks:
         changed = differences(json.loads(ours.fingerprint), json.loads(theirs.fingerprint))
         obstacle = changed and f"holds a run that differs from this one in: {changed}"
         ours = ours if changed else theirs
-    except InputError as error:
+    except (ValueError, KeyError) as error:  # no header, or a damaged one
         empty = not files and not (folder / HEADER).exists()
         known = empty or any(ours.read(number) for number in ours.numbers)
         obstacle = "" if known else f"holds files that are not known to be this run's ({error})"
