@@ -14,7 +14,9 @@ from ..loop import ClosedLoop, Dynamics, Plant, Snapshot, check_shape, revision
 from ._plan import as_starts, check_loop
 
 _ITERATIONS = 200
-_BATCH = 32  # one size, so that one compilation serves any number of starts
+_PATIENCE = 20  # iterations in which the squared residual must halve
+_CHUNK = 128
+_BATCH = 8  # one size, so that one compilation serves any number of starts
 
 
 class Equations(eqx.Module):
@@ -104,13 +106,13 @@ def _in_batches(function: Any, equations: Equations, rows: np.ndarray) -> Any:
     return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(rows)], *results)
 
 
-def is_at_rest(z: np.ndarray, rate: np.ndarray, jacobian: np.ndarray) -> Any:
-    """Whether a change in the ninth digit of the state explains each rate.
+def is_at_rest(z: np.ndarray, rate: np.ndarray, jacobian: np.ndarray, digits: int = 9) -> Any:
+    """Whether a change past the state's first `digits` explains each rate.
 
     A plain bound on the rates would depend on their units, and would take a flat tail for a zero.
     """
     reach = np.einsum("...ij,...j->...i", np.abs(jacobian), 1 + np.abs(z))
-    return (np.abs(rate) <= 1e-9 * np.nan_to_num(reach, posinf=0)).all(axis=-1)
+    return (np.abs(rate) <= 10.0**-digits * np.nan_to_num(reach, posinf=0)).all(axis=-1)
 
 
 def rests(equations: Equations, z: np.ndarray) -> np.ndarray:
@@ -121,10 +123,16 @@ def rests(equations: Equations, z: np.ndarray) -> np.ndarray:
 
 def settle(equations: Equations, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Where a search for an equilibrium ends from each row of `z`, and whether it found one."""
-    with np.errstate(all="ignore"):
-        chunks = np.array_split(z, -(-len(z) // (8 * _BATCH)))
-        ends = [_descend(equations, chunk.copy()) for chunk in chunks]
-        return np.concatenate(ends), np.concatenate([rests(equations, end) for end in ends])
+    z, at_rest = z.copy(), np.zeros(len(z), bool)
+    # The second pass takes its units anew, which a multiple root needs as its slope fades.
+    for _ in range(2):
+        rows = np.flatnonzero(~at_rest)
+        for first in range(0, len(rows), _CHUNK):
+            chunk = rows[first : first + _CHUNK]
+            with np.errstate(all="ignore"):
+                z[chunk] = _descend(equations, z[chunk])
+                at_rest[chunk] = rests(equations, z[chunk])
+    return z, at_rest
 
 
 def _descend(equations: Equations, z: np.ndarray) -> np.ndarray:
@@ -136,29 +144,36 @@ def _descend(equations: Equations, z: np.ndarray) -> np.ndarray:
     rate, jacobian, _ = _in_batches(_local, equations, z)
     # Each equation in its own units, since a fast filter's dwarf a slow weight's.
     units = np.hypot(np.linalg.norm(jacobian, axis=2), rate)
-    units = np.where(units > 1e-12 * units.max(axis=1, keepdims=True), units, units.max(1)[:, None])
+    largest = units.max(axis=1, keepdims=True)
+    units = np.where(units > 1e-14 * largest, units, largest)
     rate, jacobian = rate / units, jacobian / units[..., None]
-    caution = np.ones(len(z))
-    active = np.flatnonzero(np.isfinite(rate).all(axis=1) & rate.any(axis=1))
-    for _ in range(_ITERATIONS):
+    square = np.sum(rate**2, axis=1)
+    caution, earlier = np.ones(len(z)), square.copy()
+    active = np.flatnonzero(square > 0)
+    for iteration in range(1, _ITERATIONS):
         if not active.size:
             break
-        # A state that the loop cannot move, such as a weight with no learning rate, stays put.
-        movable = jacobian[active].any(axis=2) | (rate[active] != 0)
-        slopes = np.nan_to_num(jacobian[active], posinf=0, neginf=0) * movable[:, None]
-        left, values, right = np.linalg.svd(slopes)
-        square = np.sum(rate[active] ** 2, axis=1)
-        gains = np.nan_to_num(values / (values**2 + (caution[active] * square)[:, None]))
-        gains[values <= 1e-14 * values[:, :1]] = 0
-        step = -np.einsum("bki,bk,bjk,bj->bi", right, gains, left, rate[active], optimize=True)
-        trial = z[active] + step * movable
+        trial = z[active] + _step(rate[active], jacobian[active], (caution * square)[active])
         new_rate, new_jacobian, _ = _in_batches(_local, equations, trial)
         new_rate, new_jacobian = new_rate / units[active], new_jacobian / units[active, :, None]
-        better = np.sum(new_rate**2, axis=1) < square
+        better = np.sum(new_rate**2, axis=1) < square[active]
         moved = active[better]
-        z[moved], rate[moved], jacobian[moved] = (
-            v[better] for v in (trial, new_rate, new_jacobian)
-        )
+        z[moved], rate[moved] = trial[better], new_rate[better]
+        jacobian[moved], square[moved] = new_jacobian[better], np.sum(rate[moved] ** 2, axis=1)
         caution[active] *= np.where(better, 0.25, 8)
-        active = active[(np.abs(step) > 1e-16 * (1e-2 + np.abs(trial))).any(axis=1)]
+        active = active[~is_at_rest(z[active], rate[active], jacobian[active], digits=14)]
+        if iteration % _PATIENCE == 0:
+            active, earlier = active[square[active] < earlier[active] / 2], square.copy()
     return z
+
+
+def _step(rate: np.ndarray, jacobian: np.ndarray, damping: np.ndarray) -> np.ndarray:
+    """The steps that minimise |rate + jacobian step|^2 + damping |step|^2."""
+    # A state that the loop cannot move, such as a weight with no learning rate, stays put.
+    movable = jacobian.any(axis=2) | (rate != 0)
+    slopes = np.nan_to_num(jacobian, posinf=0, neginf=0) * movable[:, None]
+    size = rate.shape[1]
+    brake = np.maximum(np.sqrt(damping), 1e-12)[:, None, None] * np.eye(size, size + 1)
+    stacked = np.concatenate([np.dstack([slopes, -rate]), brake], axis=1)
+    triangle = np.linalg.qr(stacked, mode="r")[:, :size]
+    return np.linalg.solve(triangle[..., :size], triangle[..., size:])[..., 0] * movable  # type: ignore[no-any-return]

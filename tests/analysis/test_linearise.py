@@ -131,8 +131,8 @@ def test_every_root_is_found_whatever_the_time_scale(roots, scale):
 
 
 def test_a_triple_root_is_one_equilibrium_that_linearising_cannot_judge():
-    (only,) = ac.equilibria(Roots([1, 1, 1]))
-    assert only.x.item() == pytest.approx(1)
+    (only,) = ac.equilibria(autonomous(lambda x: jnp.array([(1 - x[0]) ** 3, -x[1]]), 2))
+    assert only.x == pytest.approx([1, 0])
     assert only.stability == "marginal"
 
 
