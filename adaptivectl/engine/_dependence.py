@@ -38,8 +38,16 @@ def _union(traits: Any) -> Trait:
     return functools.reduce(operator.or_, traits, Trait.NONE)
 
 
+def _is_real(variable: Any) -> bool:
+    return jnp.issubdtype(getattr(variable.aval, "dtype", bool), jnp.inexact)
+
+
+def _possible(variable: Any, trait: Trait) -> Trait:
+    return trait if _is_real(variable) else trait & Trait.JUMPS
+
+
 def _propagate(jaxpr: Any, given: Sequence[Trait]) -> list[Trait]:
-    known = dict(zip(jaxpr.invars, given, strict=True))
+    known = {v: _possible(v, trait) for v, trait in zip(jaxpr.invars, given, strict=True)}
 
     def read(atoms: Any) -> list[Trait]:
         return [
@@ -60,8 +68,7 @@ def _results(equation: Any, inputs: list[Trait]) -> list[Trait]:
         return _propagate(bodies[0], inputs)
     for body in bodies:  # in a loop or a branch, anything may reach anything
         trait |= _union(_propagate(body, [trait] * len(body.invars)))
-    reals = [jnp.issubdtype(v.aval.dtype, jnp.inexact) for v in equation.outvars]
-    discrete = not all(reals) and not bodies and name not in _HARMLESS
+    discrete = not all(map(_is_real, equation.outvars)) and not bodies and name not in _HARMLESS
     if Trait.MOVES in trait and (discrete or name in _STAIRCASES):
         trait |= Trait.JUMPS
-    return [trait if real else trait & Trait.JUMPS for real in reals]
+    return [_possible(variable, trait) for variable in equation.outvars]

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from .._errors import InputError
-from ..analysis import Plan, Points, as_starts, check_loop, column_for, make_trial
+from ..analysis import Plan, Points, Starts, as_starts, check_loop, column_for, make_trial
 from ..loop import ClosedLoop, parameter, parameter_paths
 
 START = "start"
@@ -57,8 +57,7 @@ def plan_for(loop: ClosedLoop, starts: Any, wrt: Any) -> tuple[Plan, dict[str, n
         if column.kind == "parameter" and parameter(loop, column.name) is None:
             raise InputError(f"wrt names {column.name!r}, which is not set. Give it a value.")
     paths = [column.name for column in columns if column.kind == "parameter"]
-    varied = [name for name in starts.names if column_for(loop, name).kind == "parameter"]
-    _check_apart(loop, paths + varied)
+    check_apart(loop, paths, starts)
     if unnamed := [column.name for column in columns if column.kind == "state"]:
         starts = _with_default_states(Plan(loop, starts, None), unnamed)
     plan = Plan(loop, starts, {path: np.asarray(parameter(loop, path))[None] for path in paths})
@@ -70,14 +69,17 @@ def plan_for(loop: ClosedLoop, starts: Any, wrt: Any) -> tuple[Plan, dict[str, n
     return plan, {name: places[name] for name in names}
 
 
-def _check_apart(loop: ClosedLoop, paths: list[str]) -> None:
+def check_apart(loop: ClosedLoop, paths: list[str], starts: Starts) -> None:
+    """Refuse paths that share a number, with each other or with what the starts set."""
+    varied = [name for name in starts.names if column_for(loop, name).kind == "parameter"]
     serials = numbered(loop)
     owners: dict[float, str] = {}
-    for path in paths:
+    for path in paths + varied:
         covered = parameter(serials, path)
         for serial in [] if covered is None else np.ravel(covered).tolist():
-            if owners.setdefault(serial, path) != path:
+            if serial in owners:
                 raise InputError(f"{owners[serial]!r} and {path!r} overlap. Name each number once.")
+            owners[serial] = path
 
 
 def _with_default_states(plan: Plan, states: list[str]) -> Points:

@@ -120,8 +120,13 @@ class Problem:
         self._units = np.abs(self._most)
         cost = goal.cost if isinstance(goal.cost, Metric) else Unconverged(fine)
         self._metrics = {"cost": cost} | {name: metric for name, (metric, _) in limits.items()}
+        self._prepare()
         if goal.is_region:
-            self._metrics["straying"] = self._straying
+            self.expect_losses()
+
+    def expect_losses(self) -> None:
+        """Also measure how far each run strays, which is what wins a lost start back."""
+        self._metrics["straying"] = self._straying
         self._prepare()
 
     def _prepare(self) -> None:
@@ -145,7 +150,7 @@ class Problem:
         return len(points) * len(self._rows), rows
 
     def begin(
-        self, guesses: Sequence[np.ndarray], wrt: Sequence[str], random: np.random.Generator
+        self, guesses: Sequence[np.ndarray], wrt: Sequence[str], nearby: np.ndarray
     ) -> list[Score]:
         """Score the first guesses, refuse what cannot be tuned, and compile all that is needed."""
         self._sensitivities.refuse_jumps(*self._batch(guesses))
@@ -153,16 +158,14 @@ class Problem:
         if self._options.get("max_steps") is None:
             most = max(_STEPS_FACTOR * int(measured.steps.max()), _STEPS_LEAST)
             self._options = self._options | {"max_steps": most}
-        recovering = measured.lost.any() and not self.goal.is_region
-        if recovering:
-            self._metrics["straying"] = self._straying
-        self._prepare()
-        if recovering:
+            self._prepare()
+        if measured.lost.any() and "straying" not in self._metrics:
+            self.expect_losses()
             measured = self._sensitivities.run(*self._batch(guesses))
         # A limit of zero has no size of its own.
         sizes = np.abs(measured.values[~measured.lost, 1 : 1 + len(self._most)]).max(0, initial=0)
         self._units = np.where(self._units > 0, self._units, np.where(sizes > 0, sizes, 1))
-        self._check_effects(measured, wrt, self.space.near(guesses[0], random))
+        self._check_effects(measured, wrt, nearby)
         scores = self._scores(guesses, measured)
         if not measured.slopes[:, 0].any() and not any(
             score.worst_excess or score.lost.any() for score in scores

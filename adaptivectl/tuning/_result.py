@@ -15,18 +15,18 @@ _NUMBERS_SHOWN = 8
 
 
 class Iteration(NamedTuple):
-    """The best point so far. `cost` covers the starts that are not `lost`, and `excess` is the
-    most by which a limit is broken, as a share of that limit.
+    """The best point so far. `lost` is a share of the starts, and `cost` covers the others.
+    `excess` is the most by which a limit is broken, as a share of that limit.
     """
 
     number: int
     cost: float
-    lost: int
+    lost: float
     excess: float
     parameters: dict[str, np.ndarray]
 
     def __str__(self) -> str:
-        lost = f", {self.lost} start(s) lost" if self.lost else ""
+        lost = f", {self.lost:.1%} of starts lost" if self.lost else ""
         broken = f", a limit broken by {self.excess:.1%}" if self.excess else ""
         return f"iteration {self.number}: cost {self.cost:.6g}{lost}{broken}"
 

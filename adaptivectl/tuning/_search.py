@@ -2,17 +2,19 @@
 
 import functools
 from collections.abc import Callable, Generator
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from ._problem import Problem, Score, Sloped
-from ._steppers import Merit, Stepper
 
+# What is being minimised. It is infinite for a point that must not be accepted.
+Merit = Callable[[Score], Sloped]
 Trials = Generator[np.ndarray, Score, Any]
+Step = Generator[np.ndarray, Score, Score | None]
 
-# A descent has converged when this many steps together hardly change the merit.
-_PATIENCE, _STILL = 3, 1e-5
+# A descent has converged when its last few steps together change the merit by less than this.
+_STILL = 1e-5
 # Once some starts finish, recovery ends after this many steps that win back no more.
 _RECOVERY_PATIENCE = 20
 # The merit is the cost's logarithm down to this share of its value at the start of a stage. So
@@ -27,6 +29,18 @@ _FIRST_REGION_STEPS = 30
 _MARGIN = 1e-3
 _STEPS_BETWEEN_MULTIPLIERS = 12
 _FIRST_PENALTY, _PENALTY_GROWTH, _LAST_PENALTY = 10.0, 5.0, 1e8
+
+
+class Stepper(Protocol):
+    @property
+    def patience(self) -> int:
+        """How many steps must get nowhere before the descent counts as converged."""
+
+    def restart(self) -> None:
+        """The merit has changed."""
+
+    def step(self, here: Score, merit: Merit) -> Step:
+        """Returns the point that was accepted, or None if there is no way down."""
 
 
 class Search:
@@ -75,10 +89,8 @@ class Search:
                 return True
             self.here = found
             values.append(merit(found).value)
-            # An optimiser that warms up is slow at first, but is speeding up.
-            changes = np.abs(np.diff(values[-_PATIENCE - 1 :]))
-            still = changes.sum() < _STILL
-            if len(changes) == _PATIENCE and still and changes[-1] <= changes[0]:
+            recent = values[-self._stepper.patience - 1 :]
+            if len(recent) > self._stepper.patience and np.ptp(recent) < _STILL:
                 return True
         return False
 

@@ -11,6 +11,7 @@ from ._paths import expanded, listed, numbered
 
 # The spread of random guesses, in coordinates: about a factor of two for a positive gain.
 _SPREAD = 0.7
+_RUNAWAY = 1e4
 
 
 class Space:
@@ -94,6 +95,14 @@ class Space:
         ends = np.cumsum([np.prod(shape, dtype=int) for shape in self._shapes.values()])
         parts = zip(self._shapes.items(), np.split(self.values(point), ends[:-1]), strict=True)
         return {path: part.reshape(shape) for (path, shape), part in parts}
+
+    def runaways(self, first: np.ndarray, last: np.ndarray) -> list[str]:
+        """The paths that have moved by orders of magnitude, and are not held by a bound."""
+        moved = np.where(
+            self._logarithmic, abs(last - first), np.log1p(abs(last) / self.reach(first))
+        )
+        far = (moved > np.log(_RUNAWAY)) & (last > self.low) & (last < self.high)
+        return [path for path in self._shapes if far[self.indices("wrt", path)].any()]
 
     def near(self, point: np.ndarray, random: np.random.Generator) -> np.ndarray:
         return self.inside(point + _SPREAD * random.standard_normal(point.size))

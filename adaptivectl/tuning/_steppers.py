@@ -3,9 +3,8 @@
 So the searches from several guesses, each at its own stage, share one batch of runs.
 """
 
-import contextlib
-from collections.abc import Callable, Generator
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -13,11 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from .._errors import InputError
 from ._problem import Problem, Score, Sloped
-
-# What is being minimised. It is infinite for a point that must not be accepted.
-Merit = Callable[[Score], Sloped]
-Step = Generator[np.ndarray, Score, Score | None]
+from ._search import Merit, Step, Stepper
 
 _LBFGS = optax.scale_by_lbfgs(memory_size=20)
 _FIRST_STEP, _LONGEST_STEP, _SHORTEST_STEP = 0.3, 2.0, 1e-6
@@ -25,14 +22,16 @@ _MOST_TRIALS = 16
 _DECREASE, _CURVATURE = 1e-4, 0.9
 # An optax step that raises the merit by more than this, about a factor of e, is backed out of.
 _MOST_RISE = 1.0
+# Many optimisers begin with steps that are all but zero.
+_WARM_UP = 30
 
 
-class Stepper(Protocol):
-    def restart(self) -> None:
-        """The merit has changed."""
-
-    def step(self, here: Score, merit: Merit) -> Step:
-        """Returns the point that was accepted, or None if there is no way down."""
+def stepper_for(optimiser: Any) -> Callable[[Problem], Stepper]:
+    if optimiser is None:
+        return QuasiNewton
+    if not isinstance(optimiser, optax.GradientTransformation):
+        raise InputError(f"optimiser is {optimiser!r}. Give one such as optax.adam(0.05).")
+    return lambda problem: Optax(problem, optimiser)
 
 
 @eqx.filter_jit
@@ -45,6 +44,8 @@ class QuasiNewton:
     """L-BFGS, projected on the bounds, with the weak Wolfe search of Lewis and Overton
     ("Nonsmooth optimization via quasi-Newton methods", 2013), which copes with peaks and tails.
     """
+
+    patience = 3
 
     def __init__(self, problem: Problem) -> None:
         self._space = problem.space
@@ -107,67 +108,76 @@ class QuasiNewton:
         return found
 
 
-class _WantsValues(Exception):
-    """The optimiser evaluates the merit itself, which cannot be done while it is traced."""
+class _Oracle:
+    """The merit as a JAX function, for an optimiser that does a line search of its own."""
 
+    def __init__(self, problem: Problem) -> None:
+        self._problem = problem
+        self.merit: Any = None
+        self.used = False
+        self.error: BaseException | None = None
 
-def _no_values(point: Any) -> Any:
-    raise _WantsValues
+    def __call__(self, point: Any) -> Any:
+        def evaluate(point: Any) -> Any:
+            return jax.pure_callback(self._on_host, (point[0], point), point)
+
+        def push(points: Any, tangents: Any) -> Any:
+            value, slope = evaluate(*points)
+            return value, jnp.vdot(slope, *tangents)
+
+        function: Any = jax.custom_jvp(lambda point: evaluate(point)[0])
+        function.defjvp(push)
+        return function(point)
+
+    def _on_host(self, traced: Any) -> tuple[np.ndarray, np.ndarray]:
+        self.used, point = True, np.asarray(traced)
+        value, slope = np.inf, np.zeros_like(point)
+        try:
+            if self.error is None and np.isfinite(point).all():
+                value, slope = self.merit(*self._problem.score([self._problem.space.inside(point)]))
+        except BaseException as error:  # JAX would hide its type, even that of Ctrl-C
+            self.error = error
+        return np.asarray(value, point.dtype), np.asarray(slope, point.dtype)
 
 
 class Optax:
     """A user's optimiser. Its step is shortened while it leads into instability."""
 
     def __init__(self, problem: Problem, optimiser: optax.GradientTransformation) -> None:
-        self._problem, self._optimiser = problem, optimiser
+        self._space, self._optimiser, self._oracle = problem.space, optimiser, _Oracle(problem)
         self._state: Any = None
-        self._searches = False
+
+    @property
+    def patience(self) -> int:
+        return QuasiNewton.patience if self._oracle.used else _WARM_UP
 
     def restart(self) -> None:
-        if self._searches:  # momentum outlives a change of merit, but a curvature does not
+        if self._oracle.used:  # momentum outlives a change of merit, but a curvature does not
             self._state = None
 
     def step(self, here: Score, merit: Merit) -> Step:
-        start, space = merit(here), self._problem.space
-        update = self._update(here.point, Sloped(np.float64(start.value), start.slope), merit)
+        start, update = merit(here), self._update(here, merit)
         if not np.isfinite(update).all():
             return None
-        update /= max(1.0, np.max(np.abs(update) / space.reach(here.point)) / _LONGEST_STEP)
+        update /= max(1.0, np.max(np.abs(update) / self._space.reach(here.point)) / _LONGEST_STEP)
         for halvings in range(_MOST_TRIALS):
-            trial = yield space.inside(here.point + update / 2**halvings)
+            trial = yield self._space.inside(here.point + update / 2**halvings)
             if merit(trial).value < start.value + _MOST_RISE:
                 return trial
         return None
 
-    def _update(self, point: np.ndarray, start: Sloped, merit: Merit) -> np.ndarray:
+    def _update(self, here: Score, merit: Merit) -> np.ndarray:
         if self._state is None:
-            # Weak types would change after the first update, and so compile it again.
-            state = self._optimiser.init(jnp.asarray(point))
-            self._state = jax.tree.map(_strongly_typed, state)
-        if not self._searches:
-            with contextlib.suppress(_WantsValues):
-                update, self._state = _update(
-                    self._optimiser, self._state, point, start, _no_values
-                )
-                return np.array(update, float)
-        self._searches = True
-        with jax.disable_jit():
-            function = self._as_function(merit)
-            update, self._state = _update(self._optimiser, self._state, point, start, function)
-        return np.array(update, float)
-
-    def _as_function(self, merit: Merit) -> Callable[[Any], Any]:
-        def evaluate(point: Any) -> Sloped:
-            with jax.disable_jit(False):
-                return merit(self._problem.score([self._problem.space.inside(np.array(point))])[0])
-
-        def push(points: Any, tangents: Any) -> Any:
-            value, slope = evaluate(*points)
-            return jnp.asarray(value), jnp.vdot(slope, *tangents)
-
-        function: Any = jax.custom_jvp(lambda point: jnp.asarray(evaluate(point).value))
-        function.defjvp(push)
-        return lambda point: function(point)
+            self._state = self._optimiser.init(jnp.asarray(here.point))
+        self._oracle.merit = merit
+        # A type that changed from weak to strong would compile the update again.
+        state = jax.tree.map(_strongly_typed, self._state)
+        start = Sloped(*map(np.asarray, merit(here)))
+        update, self._state = _update(self._optimiser, state, here.point, start, self._oracle)
+        update = np.array(update, float)
+        if self._oracle.error is not None:
+            raise self._oracle.error
+        return update  # type: ignore[no-any-return]
 
 
 def _strongly_typed(leaf: Any) -> Any:

@@ -1,23 +1,24 @@
 """Tunes a loop's parameters by gradient descent."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, Unpack
+from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 import numpy as np
-import optax
 import xarray as xr
 
-from .._errors import InputError, whole_number
-from ..analysis import Options, Plan, as_starts
+from .._errors import InputError, unknown, whole_number
+from ..analysis import Options, as_starts
 from ..loop import ClosedLoop, Metric
 from ._judging import Judge, unseen
-from ._paths import listed, plan_for
+from ._paths import check_apart, listed, plan_for
 from ._problem import Goal, Problem, Score
 from ._result import Iteration, Tuned
 from ._search import Search
 from ._sensitivities import Mode
 from ._space import Space
-from ._steppers import Optax, QuasiNewton
+
+if TYPE_CHECKING:
+    import optax
 
 _ERROR_GROWTH = 10
 
@@ -36,7 +37,7 @@ def tune(
     guesses: int | Sequence[Mapping[str, Any]] = 1,
     held_out: Any = None,
     metrics: Mapping[str, Metric] | None = None,
-    optimiser: optax.GradientTransformation | None = None,
+    optimiser: "optax.GradientTransformation | None" = None,
     iterations: int = 200,
     mode: Mode = "auto",
     seed: int = 0,
@@ -70,9 +71,13 @@ def tune(
 
     **Returns:** a `Tuned`, whose `loop` is the best one seen.
     """
+    from ._steppers import stepper_for  # optax is slow to import, and most commands never need it
+
+    for name in options.keys() - Options.__annotations__.keys():
+        raise unknown("option", name, [*tune.__annotations__, *Options.__annotations__])
     goal, names = Goal.checked(cost, tail, limits), listed("wrt", wrt)
     iterations, seed = whole_number("iterations", iterations), whole_number("seed", seed, least=0)
-    _check_optimiser(optimiser)
+    stepper = stepper_for(optimiser)
     plan, places = plan_for(loop, starts, names)
     for name in places.keys() - plan.over.keys():
         raise InputError(f"wrt names {name!r}, which the starts set. Tune only parameters.")
@@ -83,21 +88,26 @@ def tune(
 
     judge = Judge(goal, metrics, t1, options)
     held_out = unseen(plan.starts, goal, seed) if held_out is None else as_starts(loop, held_out)
-    _check_held_out(Plan(loop, held_out, None), list(places))
+    check_apart(loop, list(places), held_out)
     before = [judge.measure(loop, each) for each in (plan.starts, held_out)]
-    searches = [
-        Search(problem, s, QuasiNewton(problem) if optimiser is None else Optax(problem, optimiser))
-        for s in problem.begin(points, names, random)
-    ]
+    if before[0]["lost"] or len(points) > 1:  # saves compiling twice
+        problem.expect_losses()
+    firsts = problem.begin(points, names, space.near(points[0], random))
+    searches = [Search(problem, first, stepper(problem)) for first in firsts]
     history, ending = _iterate(problem, searches, iterations, callback, options.get("progress"))
 
-    best = _best(searches)
+    winner = _winner(searches)
+    best = searches[winner].best
     tuned = loop.with_parameters(space.parameters(best.point))
     training, table = (
         judge.table([first, judge.measure(tuned, each)])
         for first, each in zip(before, (plan.starts, held_out), strict=True)
     )
     met = {name: training[name].item(1) <= most for name, (_, most) in goal.limits.items()}
+    faults = _faults(goal, best, training, table) + [
+        f"{path} moved by a factor of over 10,000; if that is not usable, give it `bounds`."
+        for path in space.runaways(points[0], best.point)
+    ]
     return Tuned(
         loop=tuned,
         original=loop,
@@ -106,13 +116,8 @@ def tune(
         met=met,
         succeeded=all(met.values()) and not best.lost.any() and bool(_useful(goal, training)),
         interrupted=ending == "Interrupted",
-        message=" ".join(
-            [
-                f"{ending} after {len(history) - 1} iterations.",
-                *_faults(goal, best, training, table),
-            ]
-        ),
-        history=_history(history, space).assign_attrs(mode=problem.mode),
+        message=" ".join([f"{ending} after {len(history) - 1} iterations.", *faults]),
+        history=_history(history, space).assign_attrs(mode=problem.mode, best_guess=winner),
         table=table,
         training=training,
         starts=plan.starts,
@@ -122,26 +127,16 @@ def tune(
     )
 
 
-def _check_optimiser(optimiser: Any) -> None:
-    if not isinstance(optimiser, optax.GradientTransformation | None):
-        raise InputError(f"optimiser is {optimiser!r}. Give one such as optax.adam(0.05).")
-
-
-def _check_held_out(plan: Plan, paths: list[str]) -> None:
-    for path in set(paths) & set(plan.starts.names):
-        raise InputError(f"held_out sets {path!r}, which is being tuned. Leave it out there.")
-
-
 def _useful(goal: Goal, training: xr.Dataset) -> bool:
     return not goal.is_region or training["converged"].item(1) > 0
 
 
-def _best(searches: Sequence[Search]) -> Score:
-    return min((search.best for search in searches), key=searches[0].rank)
+def _winner(searches: Sequence[Search]) -> int:
+    return min(range(len(searches)), key=lambda k: searches[k].rank(searches[k].best))
 
 
-def _summary(score: Score) -> tuple[float, int, float]:
-    return score.cost.value, int(score.lost.sum()), float(np.sinh(score.worst_excess))
+def _summary(score: Score) -> tuple[float, float, float]:
+    return score.cost.value, float(score.lost.mean()), float(np.sinh(score.worst_excess))
 
 
 def _iterate(
@@ -162,7 +157,7 @@ def _iterate(
                 search.tell(score)
             history.append(accepted())
             if callback is not None:
-                best = _best(searches)
+                best = searches[_winner(searches)].best
                 callback(Iteration(number, *_summary(best), problem.space.parameters(best.point)))
             if progress is not None:
                 progress(number, iterations)
