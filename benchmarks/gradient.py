@@ -1,0 +1,166 @@
+"""The gradient of a cart-pendulum cost from 256 starts, by each method, on one core.
+
+The cost is the integral of t (u^2 + 0.01 |x|^2) over 30 s, and the derivatives are with respect
+to the logarithms of the single neuron's five gains. Each peer runs at the loosest of its
+tolerances that keeps every start within 1e-4 of the reference, and at its fastest batch width.
+"""
+
+from harness import machine, print_table, race  # isort: skip
+
+import functools
+
+import casadi
+import diffrax
+import heyoka as hy
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import adaptivectl as ac
+
+T1, WANTED = 30.0, 1e-4
+GAINS = np.array([40, 5, 1, 1, 50.0])
+STARTS = np.random.default_rng(0).uniform(-0.5, 0.5, (256, 4)) * [1, 0.2, 0.4, 0.2]
+# The plant's four states, the neuron's five weights, and the cost.
+INITIAL = np.pad(STARTS, ((0, 0), (0, 6)))
+# The peers are given 1 / c, which saves them four divisions.
+PEER_GAINS = np.append(1 / GAINS[:4], GAINS[4])
+TO_LOGARITHMS = PEER_GAINS * [-1, -1, -1, -1, 1]
+
+
+def field(t, y, gains, tanh):
+    (_, z2, w1, w2), features = y[:4], [*y[:4], 1.0]
+    u = tanh(sum(w * x for w, x in zip(y[4:9], features, strict=True)))
+    surface = sum(k * x for k, x in zip(gains[:4], y[:4], strict=True)) + u
+    learning = -gains[4] * surface * (1 - u**2)
+    plant = [z2, w1 + w1 * w2**2 * (1 + w1**2) ** -1.5, w2, u]
+    return [*plant, *(learning * x for x in features), t * (u**2 + 0.01 * sum(x**2 for x in y[:4]))]
+
+
+def ours(**options):
+    neuron = ac.controllers.SingleNeuron(c=GAINS[:4], eta=GAINS[4])
+    loop = ac.ClosedLoop(ac.plants.CartPendulum(), neuron)
+    cost = ac.metrics.itse("u") + 0.01 * ac.metrics.itse("x")
+
+    def run():
+        _, grads = ac.gradient(
+            loop, STARTS, t1=T1, cost=cost, wrt="controller", per_start=True, threads=1, **options
+        )
+        return np.column_stack(list(grads.values())) * GAINS
+
+    return run
+
+
+def with_heyoka(tolerance, width=16, fast_math=False):
+    @functools.cache
+    def build():
+        y = hy.make_vars(*(f"y{k}" for k in range(10)))
+        rates = field(hy.time, y, [hy.par[k] for k in range(5)], hy.tanh)
+        system = hy.var_ode_sys(list(zip(y, rates, strict=True)), hy.var_args.params)
+        taylor = hy.taylor_adaptive_batch(
+            system,
+            np.zeros((10, width)),
+            pars=np.tile(PEER_GAINS[:, None], width),
+            tol=tolerance,
+            fast_math=fast_math,
+        )
+        return taylor, taylor.get_vslice(order=1, component=9)
+
+    def run():
+        (taylor, of_cost), slopes = build(), []
+        for batch in INITIAL.reshape(-1, width, 10):
+            taylor.state[:10], taylor.state[10:] = batch.T, 0
+            taylor.set_time(0.0)
+            taylor.propagate_until(T1)
+            slopes.append(taylor.state[of_cost].T * TO_LOGARITHMS)
+        return np.concatenate(slopes)
+
+    return run
+
+
+def with_diffrax(tolerance):
+    """Each start has its own copy of the gains, so that one `grad` gives every start's gradient."""
+
+    def cost(gains, y0):
+        solution = diffrax.diffeqsolve(
+            diffrax.ODETerm(lambda t, y, _: jnp.stack(field(t, list(y), list(gains), jnp.tanh))),
+            diffrax.Tsit5(),
+            0.0,
+            T1,
+            None,
+            y0,
+            stepsize_controller=diffrax.PIDController(tolerance, tolerance / 100),
+        )
+        return solution.ys[0, -1]
+
+    slopes = jax.jit(jax.grad(lambda gains: jax.vmap(cost)(gains, INITIAL).sum()))
+    return lambda: np.asarray(slopes(np.tile(PEER_GAINS, (len(STARTS), 1)))) * TO_LOGARITHMS
+
+
+def with_casadi(tolerance, forward=False):
+    @functools.cache
+    def build():
+        t, y, gains = casadi.SX.sym("t"), casadi.SX.sym("y", 9), casadi.SX.sym("gains", 5)
+        *rates, running = field(t, casadi.vertsplit(y), casadi.vertsplit(gains), casadi.tanh)
+        problem = {"t": t, "x": y, "p": gains, "ode": casadi.vertcat(*rates), "quad": running}
+        options = {"reltol": tolerance, "abstol": tolerance / 100, "quad_err_con": True}
+        solver = casadi.integrator("loop", "cvodes", problem, 0, T1, options)
+        y0, p = casadi.MX.sym("y0", 9), casadi.MX.sym("p", 5)
+        cost = solver(x0=y0, p=p)["qf"]
+        slope = casadi.jtimes(cost, p, casadi.MX.eye(5)).T if forward else casadi.gradient(cost, p)
+        return casadi.Function("slope", [y0, p], [slope]).map(len(STARTS))
+
+    return lambda: np.array(build()(INITIAL[:, :9].T, PEER_GAINS)).T * TO_LOGARITHMS
+
+
+def worst_error(slopes, reference):
+    return (np.linalg.norm(slopes - reference, axis=1) / np.linalg.norm(reference, axis=1)).max()
+
+
+def loosest(make, tolerances, reference):
+    """The first of `tolerances` at which the method is accurate enough."""
+    return next(each for each in tolerances if worst_error(make(each)(), reference) < WANTED)
+
+
+def main():
+    reference = with_heyoka(1e-15, width=4)()
+    taylor = loosest(with_heyoka, (1e-2, 1e-3, 1e-4, 1e-5, 1e-6, 1e-8), reference)
+    widths = {width: with_heyoka(taylor, width) for width in (4, 8, 16, 32)}
+    width = min((timing.best, width) for width, timing in race(widths, rounds=3).items())[1]
+    cvodes = {
+        name: (make, loosest(make, (1e-4, 1e-5, 1e-6, 1e-7, 1e-8), reference))
+        for name, make in (
+            ("adjoint", with_casadi),
+            ("forward", functools.partial(with_casadi, forward=True)),
+        )
+    }
+    matched = loosest(lambda rtol: ours(rtol=rtol, atol=rtol / 100), (1e-2, 1e-3, 1e-4), reference)
+    methods = {
+        "adaptivectl, defaults": ours(),
+        f"adaptivectl, rtol {matched:g}": ours(rtol=matched, atol=matched / 100),
+        "adaptivectl, reverse mode": ours(mode="reverse"),
+        "heyoka, variational batch, tol 1e-06": with_heyoka(1e-6, width),
+        f"heyoka, variational batch, tol {taylor:g}": with_heyoka(taylor, width),
+        "grad(vmap(diffeqsolve)), rtol 1e-06": with_diffrax(1e-6),
+        **{f"CasADi, CVODES {name}, rtol {t:g}": make(t) for name, (make, t) in cvodes.items()},
+    }
+    timings = race(methods, rounds=15, budget=2.0)
+    base = timings["adaptivectl, defaults"].best
+    print(f"{machine()}; heyoka's batch width is {width}\n")
+    print_table(
+        ("Method", "Time (ms)", "Against ours", "Worst error of a start", "Compiling (s)"),
+        [
+            (
+                name,
+                f"{1e3 * timing.best:.1f}",
+                f"{timing.best / base:.2f}",
+                f"{worst_error(timing.result, reference):.1e}",
+                f"{timing.compile:.1f}",
+            )
+            for name, timing in timings.items()
+        ],
+    )
+
+
+if __name__ == "__main__":
+    main()
