@@ -44,7 +44,7 @@ def with_angles_found(plan: Plan, t1: float) -> ClosedLoop:
 
 
 @eqx.filter_jit
-def _rates(trial: Trial, rows: Array, times: Array, states: Array) -> Array:
+def _rates(trial: Trial, rows: Any, times: Any, states: Any) -> Array:
     def rate(row: Array, t: Array, state: Array) -> Array:
         ideal = eqx.tree_at(lambda loop: loop.hardware, trial.bind(row).loop, Hardware())
         x, change = jnp.split(state, [len(ideal.plant.state_names)])

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
 from ..engine import Reason
@@ -102,7 +103,7 @@ def _run_nudged(
     states = loop.plant.state_names
     runs = np.concatenate([g[np.arange(_COPIES) * len(g) // _COPIES] for g in groups])
     columns = _columns(plan, runs)
-    if Dynamics(loop, Dynamics.default_start(loop)).next_break(np.float64(0), None) is None:
+    if Dynamics(loop, Dynamics.default_start(loop)).next_break(jnp.zeros(()), None) is None:
         names = (*states, *loop.controller_state_names)
         columns |= dict(zip(names, ends[runs].astype(float).T, strict=True))
     else:  # going on from the end would replay a step or a fault, so the start is nudged

@@ -91,7 +91,7 @@ def basins(
     for attractors in found:
         for label, attractor in attractors.items():
             labels[attractor.runs] = label
-    count = max(0, labels.max() + 1)
+    count = max(0, int(labels.max()) + 1)
     runs = variables(report | {"metrics": {}}, plan.sizes)
     arrays = {
         "attractor": (tuple(plan.sizes), labels.reshape(runs["outcome"].shape)),

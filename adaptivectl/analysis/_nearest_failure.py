@@ -101,7 +101,10 @@ def nearest_failure(
     smallest = min(float(rays.sweep.trial.tolerance) / max(scales.values()), reach)
     found = _search(rays, count, smallest, reach, random)
 
-    attrs = rays.sweep.record() | {"max_distance": reach, "kicks": json.dumps(scales)}
+    attrs: dict[str, Any] = rays.sweep.record() | {
+        "max_distance": reach,
+        "kicks": json.dumps(scales),
+    }
     attrs = {k: v for k, v in attrs.items() if k != "starts"} | {"runs": rays.runs}
     if found is None:
         return NearestFailure(math.inf, None, None, None, attrs)
@@ -136,7 +139,7 @@ def _scales(loop: ClosedLoop, kicks: Any) -> dict[str, float]:
 
 def _rest(loop: ClosedLoop, kicked: list[str]) -> dict[str, float]:
     """Where each kicked state, and then each other state of the plant, is before the kick."""
-    x = Dynamics.default_start(loop)
+    x: Any = Dynamics.default_start(loop)
     if loop.reference is None:
         x = np.zeros(x.shape) if loop.target is None else loop.target
     own = ravel_pytree(Dynamics(loop, x).initial_controller_state())[0]
@@ -215,7 +218,7 @@ def _search(
     beyond = failing_shell(further)
     candidates = np.concatenate([failing, beyond])
     distances = rays.bisect(np.repeat([radius, further], [len(failing), len(beyond)]), candidates)
-    results = []
+    results: list[tuple[float, np.ndarray]] = []
     while len(candidates) and len(results) < _SEARCHES:
         best = np.argmin(distances)
         results.append(_improve(rays, distances[best], candidates[best], random))
