@@ -4,13 +4,13 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
 
-.PHONY: map test lint examples benchmarks
+.PHONY: map test lint examples wheel benchmarks
 
 map: $(VENV)/.package
 	$(BIN)/adaptivectl roa chain --out out/chain --overwrite
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -n auto --dist worksteal -q $(TESTS)
+	$(BIN)/python -m pytest -n auto --dist worksteal -q
 
 examples: $(VENV)/.test
 	$(BIN)/python -m pytest -n auto --dist worksteal -q -m examples
@@ -20,6 +20,14 @@ lint: $(VENV)/.lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Builds the wheel, and runs the command line from it, away from this checkout.
+wheel: $(VENV)/.package
+	rm -rf dist
+	$(BIN)/uv build --quiet --wheel --python $(BIN)/python
+	$(INSTALL) --no-deps --target dist/installed dist/*.whl
+	test -f dist/installed/adaptivectl/py.typed
+	cd dist && PYTHONPATH=installed installed/bin/adaptivectl roa chain --out chain
 
 benchmarks: $(VENV)/.peers
 	$(BIN)/python benchmarks/all.py

@@ -1,3 +1,4 @@
+from ._angles import with_angles_found as with_angles_found
 from ._basins import NoAttractor as NoAttractor
 from ._basins import basins as basins
 from ._bench import bench as bench

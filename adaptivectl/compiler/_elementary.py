@@ -104,7 +104,7 @@ def _split_exp(x: Node, tail: Node | None = None) -> tuple[Node, Node, Node]:
     n = rounded - _ROUNDER
     r = _fma(n, -_LN2_TAIL, _fma(n, -_LN2, x))
     r = r if tail is None else r + tail
-    m = _fma(r * r, _polynomial(r, _series(_exp_tail, -0.35, 0.35, 11)), r)
+    m = _fma(r * r, _polynomial(r, _series(_exp_tail, -0.35, 0.35, 10)), r)
     half = _fma(n, 0.5, _ROUNDER)
     return m, _power_of_two(half), _power_of_two(n + (2 * _ROUNDER - half))
 

@@ -92,6 +92,8 @@ class Lanes(eqx.Module):
     def step(self, row: Array, lane: _Lane) -> _Lane:
         def advance(row: Array, position: _Position) -> tuple[_Position, Array, Array]:
             t, point, rate = position
+            if not self.system.has_breaks:
+                t = jax.lax.stop_gradient(t)  # only a break can move with a parameter
             leg = Leg.starting_at(self.system.bind(row), self._unravel, t, point.memory)
             field = subroutine(leg.field)
             if self.system.has_breaks:

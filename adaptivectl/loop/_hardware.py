@@ -146,7 +146,10 @@ def _normal(seed: Array, start: Array, sample: Array, count: int) -> Array:
     """
 
     def scramble(*words: Any) -> Any:
-        return threefry2x32_p.bind(*jnp.broadcast_arrays(*(jnp.uint32(w) for w in words)))
+        # Under `vmap`, JAX's primitive needs all four words batched if one is, so each gets a
+        # zero that depends on them all.
+        zero = 0 * sum(jnp.uint32(word) for word in words)
+        return threefry2x32_p.bind(*(zero + jnp.uint32(word) for word in words))
 
     seed, start, sample = jax.lax.stop_gradient((seed, start, sample))
     rounded = jnp.where(start == 0, 0, start).astype(jnp.float32)

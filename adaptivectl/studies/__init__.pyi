@@ -1,12 +1,12 @@
 from ._calls import keys_of as keys_of
 from ._document import LOOP_KEYS as LOOP_KEYS
-from ._study import Study as Study
 from ._study import VERBS as VERBS
+from ._study import Study as Study
 from ._study import load_study as load_study
 from ._study import shipped_studies as shipped_studies
 from ._vehicle_loops import morphing_aircraft_loop as morphing_aircraft_loop
 from ._vehicle_loops import omni_robot_loop as omni_robot_loop
-from .papers import Claim as Claim
 from .papers import PAPERS as PAPERS
+from .papers import Claim as Claim
 from .papers import Verdict as Verdict
 from .papers import reproduce as reproduce

@@ -170,3 +170,16 @@ def test_gradient_through_samples_and_delay_matches_finite_differences(delay):
 def test_bad_hardware_is_refused(hardware, message):
     with pytest.raises(ac.InputError, match=message):
         driven(1.0, **hardware)
+
+
+def test_noise_on_a_single_output_of_several_states():
+    class Positioned(SecondOrder):
+        output_names = ("position",)
+
+        def outputs(self, t, x):
+            return x[:1]
+
+    hardware = Hardware(sample_time=0.05, noise=0.1)
+    loop = ac.ClosedLoop(Positioned(), StateFeedback([1]), hardware=hardware)
+    native, xla = (ac.sweep(loop, [0, 1], t1=1, metrics=END, engine=e) for e in ("native", "xla"))
+    xr.testing.assert_allclose(native["end"], xla["end"])
