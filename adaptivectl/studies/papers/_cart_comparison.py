@@ -81,7 +81,15 @@ def _ranking_claims(ours: dict[str, dict[str, float]]) -> list[Claim]:
         ("Figure 13", "Last to settle z1", _NEURON, "settles", -1),
         ("Figure 13", "Lowest peak of z1", "sliding mode", "highest z1", 0),
         ("Figure 14", "Least swing of w1 past zero", _NEURON, "swing of w1", 0),
-        ("Figure 15", "Least swing of the input past zero", _NEURON, "swing of u", 0),
+        # The paper does not say what it means by overshoot, so both readings are reported.
+        ("Figure 15", "Least overshoot of the input, as its peak", _NEURON, "peak", 0),
+        (
+            "Figure 15",
+            "Least overshoot of the input, as its swing past zero",
+            _NEURON,
+            "swing of u",
+            0,
+        ),
     ):
         values = {name: np.nan_to_num(value, nan=np.inf) for name, value in ours[measure].items()}
         ranked = sorted(values, key=values.__getitem__)
