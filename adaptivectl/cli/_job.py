@@ -10,7 +10,7 @@ import re
 import sys
 import tempfile
 import tomllib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -19,7 +19,7 @@ import typer
 import adaptivectl as ac
 
 from .._errors import InputError
-from ._terminal import print_table, progress_bar, records, remark
+from ._terminal import Reporter, print_table, progress_bar, records, remark
 
 if TYPE_CHECKING:
     from ..studies import Study
@@ -105,7 +105,7 @@ class Output:
         return self.out / stem
 
     @contextlib.contextmanager
-    def running(self, label: str) -> Iterator[Any]:
+    def running(self, label: str) -> Iterator[Reporter]:
         """Yields the progress callback. What a model prints is kept out of the results."""
         self.check_writable()
         ac.cache_compiled_code()
@@ -138,8 +138,11 @@ class Files(Output):
             for suffix, content in ((".csv", result), (".summary.csv", table)):
                 self.files.append(ac.save_csv(content, f"{stem}{suffix}", overwrite=self.overwrite))
         for suffix, draw in figures.items():
-            self.files.append(ac.plots.save_figure(draw(), f"{stem}{suffix}.{self.format}"))
+            self.write_figure(draw, f"{stem}{suffix}.{self.format}")
         return records(table)
+
+    def write_figure(self, draw: Callable[[], Any], path: str) -> None:
+        self.files.append(ac.plots.save_figure(draw(), path))
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -153,14 +156,12 @@ class Job(Files):
 
     def read(self, verb: str, function: Any) -> "Study":
         """The study with its overrides, each of which must bear on this run."""
-        from ..studies import LOOP_KEYS, keys_of
-
         values = parsed_settings(self.settings)
         self.verb, self.study = verb, ac.load_study(self.source).updated(values, verb=verb)
         ac.cache_compiled_code()
         with contextlib.redirect_stdout(sys.stderr):
             self.study.loop  # noqa: B018 - first, so that a misspelt key is reported as such
-        used = {*LOOP_KEYS, "parameters", verb, *keys_of(function).types}
+        used = {*ac.studies.LOOP_KEYS, "parameters", verb, *ac.studies.keys_of(function).types}
         used |= {"metrics"} if verb == "simulate" else set()
         used -= {"controller"} if verb == "compare" else set()
         for key in values:
@@ -168,13 +169,22 @@ class Job(Files):
                 raise InputError(f"--set {key} would change nothing: this run does not use it.")
         return self.study
 
-    def run(self, function: Any, *, progress: bool = True, **overrides: Any) -> Any:
+    def run(self, function: Any, **overrides: Any) -> Any:
+        takes = ac.studies.keys_of(function).types
         with self.running(f"{self.verb} {self.study.name}") as report:
-            given = {"progress": report} if progress else {}
-            result = self.study.run(self.verb, function, **given, **overrides)
-            if not progress:
+            hooks = {"progress": report, "callback": report.status}
+            overrides |= {name: hook for name, hook in hooks.items() if name in takes}
+            result = self.study.run(self.verb, function, **overrides)
+            if "progress" not in takes:
                 report(1, 1)
         return result
+
+    def write_figure(self, draw: Callable[[], Any], path: str) -> None:
+        """The run is done and saved, so a result that cannot be drawn is still reported."""
+        try:
+            super().write_figure(draw, path)
+        except InputError as error:
+            remark(f"warning: {path} was not drawn: {error}")
 
     def save(self, result: Any) -> tuple[Any, Path]:
         """Write the result first, so that nothing that follows can lose it."""

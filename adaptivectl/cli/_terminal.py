@@ -47,47 +47,55 @@ def _cell(value: Any) -> str:
 def print_table(columns: list[str], rows: list[list[Any]]) -> None:
     from rich import box
     from rich.console import Console
-    from rich.table import Column, Table
+    from rich.table import Table
     from rich.text import Text
 
     if len(rows) > _MOST_ROWS:
         rows = [*rows[: _MOST_ROWS // 2], ["..."] * len(columns), *rows[-_MOST_ROWS // 2 :]]
-    table = Table(
-        *(
-            Column(Text(name), justify="left" if isinstance(first, str) else "right")
-            for name, first in zip(columns, rows[0] if rows else columns, strict=True)
-        ),
-        box=box.SIMPLE_HEAD,
-        collapse_padding=True,
-        pad_edge=False,
-        show_edge=False,
-    )
-    for row in rows:
-        table.add_row(*(Text(_cell(value)) for value in row))
-    # A terminal too narrow for the table wraps it, which is better than cutting digits off.
-    console, unlimited = Console(), Console(width=10_000)
-    fits = console.is_terminal and unlimited.measure(table).minimum <= console.width
-    (console if fits else unlimited).print(table)
+    cells = [[_cell(value) for value in row] for row in rows]
+    table = Table(box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False, show_edge=False)
+    for name, first, *column in zip(columns, rows[0], *cells, strict=True):
+        # A heading wraps between its words. Nothing is ever cut short to fit the terminal.
+        width = max(Text(text).cell_len for text in (*name.split(), *column))
+        table.add_column(
+            Text(name), justify="left" if isinstance(first, str) else "right", width=width
+        )
+    for row in cells:
+        table.add_row(*map(Text, row))
+    Console(width=10_000).print(table)
 
 
 def records(frame: "pd.DataFrame") -> list[dict[str, Any]]:
     return frame.reset_index(drop=frame.index.names == [None]).to_dict("records")
 
 
+class Reporter:
+    """A progress callback. `show(done, total, status)` is what displays it."""
+
+    def __init__(self, show: Callable[[int, int, str], None]) -> None:
+        self._show, self._status = show, ""
+
+    def __call__(self, done: int, total: int) -> None:
+        self._show(done, total, self._status)
+
+    def status(self, text: object) -> None:
+        self._status = f" ({text})"
+
+
 @contextlib.contextmanager
-def progress_bar(label: str, *, quiet: bool) -> Iterator[Callable[..., None]]:
-    """Yields `report(done, total)`. A log gets a line now and then in place of the bar."""
+def progress_bar(label: str, *, quiet: bool) -> Iterator[Reporter]:
+    """A bar on a terminal. A log gets a line now and then in its place."""
     if quiet or not sys.stderr.isatty():
         last, shown = time.monotonic(), None
 
-        def report(done: int, total: int) -> None:
+        def log(done: int, total: int, status: str) -> None:
             nonlocal last, shown
             due = done == total or time.monotonic() - last > _SECONDS_BETWEEN_LINES
             if due and not quiet and shown != (done, total):
-                remark(f"{label}: {done:,} of {total:,}")
+                remark(f"{label}: {done:,} of {total:,}{status}")
                 last, shown = time.monotonic(), (done, total)
 
-        yield report
+        yield Reporter(log)
         return
     from rich import console, progress
 
@@ -99,7 +107,11 @@ def progress_bar(label: str, *, quiet: bool) -> Iterator[Callable[..., None]]:
     )
     with progress.Progress(*columns, console=console.Console(stderr=True), transient=True) as bar:
         task = bar.add_task(label, total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
+        yield Reporter(
+            lambda done, total, status: bar.update(
+                task, completed=done, total=total, description=label + status
+            )
+        )
 
 
 def _own_lines(error: BaseException | None) -> list[str]:
@@ -119,8 +131,10 @@ def _own_lines(error: BaseException | None) -> list[str]:
 
 def _explain(error: Exception) -> Exit:
     lines = _own_lines(error)
-    # JAX adds pages of advice about its own internals, after a blank line.
-    message = f"{type(error).__name__}: {error}".split("\n\n")[0]
+    # After the first line, JAX adds pages about its own internals.
+    message = f"{type(error).__name__}: {error}".splitlines()[0]
+    if type(error).__name__.startswith(("Tracer", "Concretization")):
+        message += "\nIn a model, use jax.numpy in place of math or NumPy, and jnp.where for `if`."
     if isinstance(error, InputError):
         remark(f"error: {error}\n{''.join(lines)}".rstrip())
         return Exit.MODEL_ERROR if lines else Exit.BAD_INPUT

@@ -125,7 +125,7 @@ def simulate(
     metrics = study.arguments("simulate", ac.analysis.run_dataset, run=None).get("metrics")
     if animate:
         ac.plots.scene_for(study.loop.plant)
-    run = job.run(ac.simulate, progress=False)
+    run = job.run(ac.simulate)
     dataset, stem = job.save(ac.analysis.run_dataset(run, metrics))
     if animate:
         job.files.append(ac.plots.save_animation(ac.plots.animate(run), f"{stem}.gif"))
@@ -200,7 +200,14 @@ def margin(job: Job) -> None:
 def compare(job: Job) -> None:
     """Run several controllers on one plant, for a table and overlaid plots."""
     job.read("compare", ac.compare)
-    _finish(job, *job.save(job.run(ac.compare, progress=False)))
+    _finish(job, *job.save(job.run(ac.compare)))
+
+
+def _few_digits(value: Any) -> str:
+    import numpy as np
+
+    digits: Any = {"float_kind": "{:.6g}".format}
+    return np.array2string(value, separator=", ", threshold=20, formatter=digits)
 
 
 @_verb("tune cart-pendulum", "simulate results/cart-pendulum-tune.toml")
@@ -210,7 +217,7 @@ def tune(job: Job) -> None:
     tuned = job.run(ac.tune)
     dataset, stem = job.save(tuned)
     job.files.append(study.with_loop(tuned.loop).save(f"{stem}.toml", overwrite=job.overwrite))
-    values = [f"{path} = {value.round(6).tolist()}" for path, value in tuned.parameters.items()]
+    values = [f"{path} = {_few_digits(value)}" for path, value in tuned.parameters.items()]
     responses = functools.partial(ac.plots.before_and_after, tuned)
     _finish(job, dataset, stem, tuned.message, *values, responses=responses)
     if tuned.interrupted or not tuned.succeeded:

@@ -9,11 +9,11 @@ import adaptivectl as ac
 
 def figures(result: Any, **choices: Any) -> dict[str, Callable[[], Any]]:
     """A function that draws each figure, by the suffix of its file."""
-    from ..studies import keys_of
-
     given = {name: value for name, value in choices.items() if value}
     drawings = {suffix: getattr(ac.plots, name) for suffix, name in _plots_for(result).items()}
-    taken = {suffix: keys_of(draw).types.keys() & given for suffix, draw in drawings.items()}
+    taken = {
+        suffix: ac.studies.keys_of(draw).types.keys() & given for suffix, draw in drawings.items()
+    }
     for name in given.keys() - set().union(*taken.values()):
         raise ac.InputError(f"This result's figures have no choice of {name}. Leave it out.")
     return {
