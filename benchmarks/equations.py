@@ -16,20 +16,8 @@ from adaptivectl.compiler._graph import Level, needed
 from adaptivectl.compiler._lowering import Lowering
 from adaptivectl.loop import Dynamics
 
-FUNCTIONS = [
-    "sin",
-    "cos",
-    "tan",
-    "exp",
-    "log",
-    "tanh",
-    "atan",
-    "asin",
-    "asinh",
-    "pow",
-    "sqrt",
-    "abs",
-]
+FUNCTIONS = ["sin", "cos", "tan", "exp", "log", "tanh", "atan", "asin", "asinh"]
+FUNCTIONS += ["pow", "sqrt", "abs"]
 OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
 LOGIC = {"lt": "lt", "le": "le", "eq": "eq", "and": "both", "or": "either", "xor": "differ"}
 

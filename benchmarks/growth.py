@@ -40,10 +40,8 @@ def memory():
     harness.use_cores(len(harness.CORES))
     grid = ac.Grid(x1=np.linspace(-3, 3, 4000), x2=np.linspace(-3, 3, 2500))
     roa, seconds = harness.timed(lambda: ac.region_of_attraction(LOOP, grid, t1=60, escape=50))
-    result = roa.nbytes / 2**20
-    print(
-        f"Ten million starts: {seconds:.1f} s, result {result:.0f} MB, peak {peak_megabytes():.0f} MB\n"
-    )
+    result, peak = roa.nbytes / 2**20, peak_megabytes()
+    print(f"Ten million starts: {seconds:.1f} s, result {result:.0f} MB, peak {peak:.0f} MB\n")
     harness.use_cores(1)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from .._errors import InputError
-from ..plants import import_control
+from ..plants._python_control import import_control
 from ._linearise import Linearisation
 
 

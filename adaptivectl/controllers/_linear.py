@@ -8,7 +8,8 @@ from jaxtyping import Array
 
 from .._errors import InputError, positive_number
 from ..loop import Action, Controller, Real, Waveform, check_shape
-from ..plants import input_matrix, output_matrix, realised, square_matrix
+from ..plants._python_control import realised
+from ..plants._state_space import input_matrix, output_matrix, square_matrix
 from ._state_feedback import control_error
 
 

@@ -16,7 +16,7 @@ from jaxtyping import Array
 from .._errors import InputError
 from ..adaptation import Modification, Network, confined, modified_rate
 from ..loop import Action, Controller, NonNegative, Positive, Real, Waveform, check_shape, is_traced
-from ..plants import input_matrix, square_matrix
+from ..plants._state_space import input_matrix, square_matrix
 
 _State = dict[str, Array]
 _FLOOR_LAYER = 0.1

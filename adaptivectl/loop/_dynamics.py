@@ -60,7 +60,7 @@ class Held(NamedTuple):
 
 
 class Dynamics(NamedTuple):
-    """A loop's equations for the run from `start`. `revision` keeps stale traces from being used."""
+    """A loop's equations for the run from `start`. `revision` keeps out stale traces."""
 
     loop: "ClosedLoop"
     start: Array

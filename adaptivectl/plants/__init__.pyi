@@ -8,10 +8,5 @@ from ._non_affine import NonAffinePlant as NonAffinePlant
 from ._omni_robot import DeltoidPath as DeltoidPath
 from ._omni_robot import LissajousPath as LissajousPath
 from ._omni_robot import OmniRobot as OmniRobot
-from ._python_control import import_control as import_control
-from ._python_control import realised as realised
 from ._state_space import StateSpace as StateSpace
-from ._state_space import input_matrix as input_matrix
-from ._state_space import output_matrix as output_matrix
-from ._state_space import square_matrix as square_matrix
 from ._wing_rock import WingRock as WingRock

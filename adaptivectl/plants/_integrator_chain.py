@@ -18,7 +18,7 @@ class IntegratorChain(Plant):
         self.order = whole_number("IntegratorChain's order", self.order)
 
     @property
-    def state_names(self) -> tuple[str, ...]:  # type: ignore[override]
+    def state_names(self) -> tuple[str, ...]:
         return tuple(f"x{position + 1}" for position in range(self.order))
 
     def dynamics(self, t: Array, x: Array, u: Array) -> Array:
