@@ -114,8 +114,12 @@ def _in_brief(result: xr.Dataset) -> pd.DataFrame:
     if "held_out" in result:
         return result["held_out"].transpose("measure", ...).to_pandas().rename_axis(columns=None)  # type: ignore[union-attr, return-value]
     if "throughput" in result:
-        best = result["throughput"].max("size").rename("best runs a second")
-        return _frame(xr.merge([best, result[["compile_time", "agreement"]]]))
+        rates = result["throughput"]
+        best = {
+            "best runs a second": rates.max("size"),
+            "at size": rates.idxmax("size").astype(int),
+        }
+        return _frame(xr.Dataset(best).assign(result[["compile_time", "agreement"]]))
     if "outcome" not in result or not result["outcome"].ndim:
         return _frame(_main_variables(result))
     if result.sizes.get("start") == 1:

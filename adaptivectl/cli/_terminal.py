@@ -3,7 +3,6 @@
 import contextlib
 import enum
 import os
-import site
 import sys
 import sysconfig
 import time
@@ -114,16 +113,19 @@ def progress_bar(label: str, *, quiet: bool) -> Iterator[Reporter]:
         )
 
 
+def _is_own(file: Path) -> bool:
+    homes = (sysconfig.get_path("stdlib"), Path(__file__).parents[1])
+    installed = {"site-packages", "dist-packages"} & set(file.parts)
+    return file.is_absolute() and not installed and not any(map(file.is_relative_to, homes))
+
+
 def _own_lines(error: BaseException | None) -> list[str]:
     """Where the user's own code was when the error, or one that led to it, was raised."""
-    paths = sysconfig.get_paths()
-    installed = [paths["stdlib"], *site.getsitepackages(), site.getusersitepackages()]
-    libraries = (*installed, str(Path(__file__).parents[1]) + os.sep, "<")
     while error is not None:
         if isinstance(error, SyntaxError):
             return traceback.format_exception_only(error)[:-1]
         frames = traceback.extract_tb(error.__traceback__)
-        if own := [frame for frame in frames if not frame.filename.startswith(libraries)]:
+        if own := [frame for frame in frames if _is_own(Path(frame.filename))]:
             return traceback.format_list(own[-5:])
         error = error.__cause__
     return []

@@ -157,10 +157,8 @@ def roa(
     elif nearest:
         job.read("roa", ac.nearest_failure)
         found = job.run(ac.nearest_failure)
-        replay = (
-            {"replay": functools.partial(ac.plots.trajectory, found.run)} if found.start else {}
-        )
-        _finish(job, *job.save(found), str(found), **replay)
+        replay: Any = {"replay": functools.partial(ac.plots.trajectory, found.run)}
+        _finish(job, *job.save(found), str(found), **replay if found.start else {})
     else:
         function = ac.refined_region if refine else ac.region_of_attraction
         job.read("roa", function)

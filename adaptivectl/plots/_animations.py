@@ -20,7 +20,7 @@ _FRAMES_A_SECOND = 20
 _LONGEST = 8.0  # seconds of animation, by default
 _MOST_FRAMES = 3000
 _BODY = {"color": "0.25", "linewidth": 2}
-_FAINT = {"color": "0.6", "linewidth": 1, "linestyle": ":"}
+_FAINT: Any = {"color": "0.6", "linewidth": 1, "linestyle": ":"}
 
 # A scene draws what stays still, and returns each moving line with its points in every frame.
 # Points are complex numbers, so that turning one is a product.

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from .._errors import InputError, unknown
 from ..analysis import measures, swept_dimensions
-from ._style import evenly_picked, is_geometric, label, legend, literal, panels, setting
+from ._style import axis_label, evenly_picked, is_geometric, label, legend, literal, panels, setting
 
 _MOST_LINES = 7
 _MOST_POINTS = 20_000
@@ -35,7 +35,7 @@ def _draw_curve(ax: Axes, values: xr.DataArray, x: str, text: str, *, share: boo
 
 def _draw_points(ax: Axes, values: xr.DataArray, x: str, text: str) -> Any:
     values = values.isel(start=slice(_MOST_POINTS))
-    style = {"linestyle": "", "marker": ".", "markersize": 3, "alpha": 0.6, "rasterized": True}
+    style: Any = {"linestyle": "", "marker": ".", "markersize": 3, "alpha": 0.6, "rasterized": True}
     return ax.plot(values[x].data, values.data, label=text, **style)[0]
 
 
@@ -63,8 +63,11 @@ def metric_curves(
     if x not in choices:
         raise unknown("axis", x, choices)
     scattered = result[x].dims == ("start",)
-    found = {"converged": result["outcome"] == 0} | dict(measures(result).data_vars)
-    names = [metrics] if isinstance(metrics, str) else metrics or list(found)
+    found: dict[Any, xr.DataArray] = {"converged": result["outcome"] == 0} | dict(
+        measures(result).data_vars
+    )
+    defined = [name for name, values in found.items() if values.notnull().any()]
+    names = [metrics] if isinstance(metrics, str) else metrics or defined
     for name in set(names) - set(found):
         raise unknown("metric", name, found)
     rest = {dim: result.sizes[dim] for dim in swept if dim != x}
@@ -80,7 +83,7 @@ def metric_curves(
             else:
                 lines.append(_draw_curve(each, values, x, text, share=share))
         each.tick_params(labelbottom=True)
-        each.set_xlabel(label(x, result[x].attrs.get("units")))
+        each.set_xlabel(axis_label(result, x))
         each.set_ylabel("converged share" if share else label(name, found[name].attrs.get("units")))
         if share:
             each.set_ylim(-0.03, 1.03)

@@ -17,10 +17,10 @@ from ..analysis import meanings
 from ._style import (
     OUTCOME_COLOURS,
     SETTLING_SHADES,
+    axis_label,
     colour_bar,
     evenly_picked,
     is_geometric,
-    label,
     legend,
     panels,
     setting,
@@ -54,7 +54,7 @@ def _worst_of_starts(result: xr.Dataset) -> xr.Dataset:
     worst = outcome.isel(start=0, drop=True)
     for name in _SEVERITY:
         worst = worst.where(~(outcome == codes[name]).any("start"), codes[name])
-    slowest = result["settling_time"].fillna(0).max("start")
+    slowest = result["settling_time"].max("start", skipna=False)
     return xr.Dataset({"outcome": worst.assign_attrs(outcome.attrs), "settling_time": slowest})
 
 
@@ -121,8 +121,8 @@ def draw_panel(ax: Axes, panel: xr.Dataset, names: list[str], paint: Paint) -> N
     scattered = any(panel[name].dims == ("start",) for name in names)
     (_draw_points if scattered else _draw_cells)(ax, panel, names, paint)
     ax.grid(False)
-    for name, set_label in zip(names, (ax.set_xlabel, ax.set_ylabel), strict=False):
-        set_label(label(name, panel[name].attrs.get("units")))
+    for name, axis in zip(names, (ax.xaxis, ax.yaxis), strict=False):
+        axis.set_label_text(axis_label(panel, name))
     if len(names) == 1:
         ax.set_yticks([])
 

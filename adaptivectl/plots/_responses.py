@@ -15,7 +15,7 @@ from ._style import label, legend, literal, panels
 
 _MOST_LISTED = 8
 _MOST_PANELS = 24
-_REFERENCE = {"color": "0.25", "linestyle": ":", "linewidth": 1.0, "label": "reference"}
+_REFERENCE: Any = {"color": "0.25", "linestyle": ":", "linewidth": 1.0, "label": "reference"}
 
 
 def _over_time(result: Any) -> xr.Dataset:
@@ -119,7 +119,7 @@ def overlay(runs: Any, ax: Any = None, *, signals: Sequence[str] | None = None) 
     for each, (name, values) in zip(axes, series.items(), strict=True):
         for position, who in enumerate(runs["controller"].values):
             dashes = ("-", "--", "-.")[position % 3]  # so that it also reads in black and white
-            style = {"linewidth": 1.2, "linestyle": dashes, "label": literal(who)}
+            style: Any = {"linewidth": 1.2, "linestyle": dashes, "label": literal(who)}
             keys[position] = each.plot(runs.t, values[position], **style)[0]
         if (wanted := _reference(runs, name)) is not None:
             keys[-1] = each.plot(runs.t, wanted, **_REFERENCE)[0]

@@ -11,6 +11,7 @@ import matplotlib as mpl
 import matplotlib.figure
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.rcsetup import cycler
 
 from .._errors import InputError, unknown
 from ..analysis import write_atomically
@@ -71,7 +72,7 @@ def panels(
 
 def _style(ax: Axes) -> None:
     if not ax.lines:  # a second plot on the same axes goes on through the colours
-        ax.set_prop_cycle(mpl.cycler(linestyle=_DASHES) * mpl.cycler(color=COLOURS))
+        ax.set_prop_cycle(cycler(linestyle=_DASHES) * cycler(color=COLOURS))
     ax.tick_params(which="both", labelsize=_SMALL, width=0.6)
     ax.grid(True, color="0.9", linewidth=0.5)
     ax.set_axisbelow(True)
@@ -93,13 +94,18 @@ def label(name: object, units: Mapping[str, str] | str | None = None) -> str:
     return literal(f"{name} ({unit})" if unit else name)
 
 
+def axis_label(result: Any, name: str) -> str:
+    """The label of a coordinate. A swept array has none, so its axis counts its values."""
+    return label(name, result[name].attrs.get("units") if name in result.coords else "index")
+
+
 def setting(point: Any, dims: Iterable[str]) -> str:
     """Text such as "controller.eta = 10", from a result cut to one value of each of `dims`."""
     texts = []
     for dim in dims:
         name = f"{dim}.values" if f"{dim}.values" in point.coords else dim
         if name in point.coords:
-            digits = {"float_kind": "{:.4g}".format}
+            digits: Any = {"float_kind": "{:.4g}".format}
             value = np.array2string(point[name].values, separator=", ", formatter=digits)
             texts.append(f"{dim} = {value}")
     return ", ".join(texts)

@@ -28,7 +28,8 @@ def keys_of(function: Callable[..., Any]) -> Keys:
     generated = dataclasses.is_dataclass(function) and function.__dataclass_params__.init  # type: ignore[attr-defined]
     fields = dataclasses.fields(function) if generated else ()  # type: ignore[arg-type]
     declared = {field.name: field.type for field in fields}
-    kinds, required, is_open = {}, [], False
+    kinds: dict[str, Any] = {}
+    required, is_open = [], False
     for name, argument in inspect.signature(function).parameters.items():
         if typing.get_origin(argument.annotation) is typing.Unpack:
             kinds |= typing.get_args(argument.annotation)[0].__annotations__
