@@ -30,7 +30,7 @@ _CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", 
 def traits_of(function: Callable[..., PyTree], *args: PyTree) -> Callable[..., PyTree]:
     """A function from a `Trait` for each leaf of `args` to one for each leaf of the result."""
     closed, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
-    tree = jax.tree.structure(shapes)
+    tree: Any = jax.tree.structure(shapes)
     return lambda *given: tree.unflatten(_propagate(closed.jaxpr, jax.tree.leaves(given)))
 
 

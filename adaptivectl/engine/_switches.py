@@ -186,7 +186,12 @@ class Watched(System):
 
     def _jumps_within(self, span: Span) -> Array:
         path = functools.partial(_between, span.at(0.0), span.at(1.0))
-        jumps, *sides = _bisect(lambda f: self.system.field(*path(f), span.memory), span.t1)
+
+        def rate(fraction: Array) -> PyTree:
+            t, y = path(fraction)
+            return self.system.field(t, y, span.memory)
+
+        jumps, low, high = _bisect(rate, span.t1)
         shift = random_direction(span.at(0.0)[1])
 
         def nudged(side: _Probe) -> Array:
@@ -195,17 +200,17 @@ class Watched(System):
             return ravel_pytree(self.nudged.field(t, y, span.memory))[0]
 
         # A jump that stays put when all else is nudged is fixed in time, and does no harm.
-        low, high = sides
         moves = jnp.abs(nudged(high) - nudged(low)) < jnp.abs(high.value - low.value) / 2
         return (jumps & moves).any()
 
     def _jumps_since(self, then: PyTree, now: PyTree, span: Span) -> Array:
         """Whether what follows a break jumps, as the state goes in a line from then to now."""
-        leaves, tree = jax.tree.flatten(span.memory)
+        leaves = jax.tree.leaves(span.memory)
+        tree = jax.tree.structure(span.memory)
 
         def following(fraction: Array) -> PyTree:
             y, moving = _between(then, now, fraction)
-            memory = tree.unflatten(eqx.combine(moving, leaves))
+            memory = jax.tree.unflatten(tree, eqx.combine(moving, leaves))
             rate = self.system.field(span.at(1.0)[0], y, memory)
             return rate, self.system.cross_break(span.t1, y, memory)
 

@@ -41,7 +41,7 @@ def tuning_history(tuned: Any, ax: Any = None) -> Figure:
     winner = int(history.attrs["best_guess"])
     for guess in history["guess"].values:
         own = history.sel(guess=guess)
-        style = {
+        style: Any = {
             "drawstyle": "steps-post",
             "linestyle": "-",
             "alpha": 1 if guess == winner else 0.3,
@@ -53,7 +53,7 @@ def tuning_history(tuned: Any, ax: Any = None) -> Figure:
         if history["excess"].any():
             series["limit exceeded by"] = own["excess"].clip(max=1)
         for colour, (name, values) in zip(COLOURS, series.items(), strict=False):
-            named = {"label": name} if guess == winner else {}
+            named: Any = {"label": name} if guess == winner else {}
             shares.plot(own["iteration"], 100 * values, color=colour, **style, **named)
     costs.set(ylabel="cost", yscale=_scale(history["cost"].values))
     shares.set(ylabel="per cent", ylim=(-5, 105))
@@ -102,7 +102,8 @@ def before_and_after(
         # On the scale of a run that escapes, the tuned one would be a flat line.
         for axes in figure.axes if ax is None else np.ravel(ax):
             after = next(line for line in axes.lines[::-1] if line.get_label() == "after")
-            low, high = np.nanmin(after.get_ydata()), np.nanmax(after.get_ydata())
+            values = np.asarray(after.get_ydata(), float)
+            low, high = np.nanmin(values), np.nanmax(values)
             if high > low:
                 axes.set_ylim(2 * low - high, 2 * high - low)
     return figure

@@ -50,7 +50,7 @@ class Search:
 
     def __init__(self, problem: Problem, first: Score, stepper: Stepper) -> None:
         self._problem, self._stepper = problem, stepper
-        self.here = self.best = first
+        self.here = self.best = self._checked(first)
         self._trials = self._run()
         self.trial = next(self._trials, None)
 
@@ -59,10 +59,15 @@ class Search:
         share = score.converged if self._problem.goal.is_region else 0
         return score.lost.sum(), score.worst_excess, -share, score.cost.value
 
+    def _checked(self, score: Score) -> Score:
+        """A point that the loop's own checks refuse is worse than any other."""
+        if self._problem.allows(score.point):
+            return score
+        everything = np.ones_like(score.lost)
+        return score._replace(cost=_never(score), straying=_never(score), lost=everything)
+
     def tell(self, score: Score) -> None:
-        if not self._problem.allows(score.point):
-            everything = np.ones_like(score.lost)
-            score = score._replace(cost=_never(score), straying=_never(score), lost=everything)
+        score = self._checked(score)
         if self.rank(score) < self.rank(self.best):
             self.best = score
         try:

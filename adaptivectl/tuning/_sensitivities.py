@@ -124,7 +124,7 @@ class Sensitivities:
         def cast(leaf: Any) -> Any:
             return np.asarray(leaf, execution.precision) if eqx.is_inexact_array(leaf) else leaf
 
-        problem = jax.tree.map(cast, (self.sweep.trial, self.sweep.accuracy))
+        trial, accuracy = jax.tree.map(cast, (self.sweep.trial, self.sweep.accuracy))
 
         def piece(first: int) -> PyTree:
             block = cast(rows(first, min(first + size, count)))
@@ -134,7 +134,7 @@ class Sensitivities:
                 jax.default_device(execution.devices()[0]),
                 jax.default_matmul_precision("highest"),
             ):
-                results = _pull_back(*problem, padded, self._wrt)
+                results = _pull_back(trial, accuracy, padded, self._wrt)
             return jax.tree.map(lambda values: np.asarray(values)[: len(block)], results)
 
         pieces = [piece(0)]  # compiles, before the threads could each do so

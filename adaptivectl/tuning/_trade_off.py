@@ -43,6 +43,8 @@ def trade_off(
             f"costs is {costs!r}. Give two metrics, named other than 'weight' and 'succeeded'."
         )
     first, second = (checked_metric(f"costs[{name!r}]", cost) for name, cost in costs.items())
+    for name in settings.keys() & {"cost", "metrics"}:
+        raise InputError(f"trade_off takes no {name!r}. Give both metrics in `costs`.")
     options: Any = {k: v for k, v in settings.items() if k not in tune.__annotations__}
     judge = Judge(Goal("region", 1.0, {}), costs, t1, options)
     before = judge.measure(loop, as_starts(loop, starts))

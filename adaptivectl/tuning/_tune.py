@@ -169,7 +169,7 @@ def _iterate(
 
 def _history(history: list[Any], space: Space) -> xr.Dataset:
     dims = ("iteration", "guess")
-    figures = np.moveaxis([[figures for figures, _ in row] for row in history], -1, 0)
+    figures = np.moveaxis(np.array([[each for each, _ in row] for row in history]), -1, 0)
     names = ("cost", "lost", "excess", "converged")
     variables: dict[str, Any] = {n: (dims, v) for n, v in zip(names, figures, strict=True)}
     parameters = [[space.parameters(point) for _, point in row] for row in history]
