@@ -12,8 +12,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PyTree
 
 from ..engine import Cubic, choose, greater
-from ..loop import Metric, Part, Positive, Snapshot
-from ..loop.metrics import Interval
+from ..loop import Interval, Metric, Part, Positive, Snapshot
 
 # Outlines are taken between these shares of the run, and compared.
 _WINDOWS = ((0.6, 0.8), (0.8, 0.9), (0.9, 1.0))

@@ -60,6 +60,10 @@ class Sweep:
         self, plan: Plan, t1: float, metrics: Any, options: Options, wrt: tuple[int, ...] = ()
     ) -> None:
         for name in options.keys() - Options.__annotations__.keys():
+            if name in ClosedLoop.__dataclass_fields__:
+                raise InputError(
+                    f"{name} belongs to the loop. Give it as ClosedLoop(..., {name}=...)."
+                )
             raise unknown("option", name, Options.__annotations__)
         get: Any = options.get
         self.plan, self.progress = plan, options.get("progress")

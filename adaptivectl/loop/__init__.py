@@ -9,7 +9,7 @@ from ._metric import Interval, Windowed
 from ._parameters import parameter, parameter_paths, parameter_sign
 from ._part import NonNegative, Part, Positive, Real, check_shape, describe
 from ._plant import Plant
-from ._revision import revision
+from ._revision import is_installed, revision
 from ._snapshot import Snapshot
 from ._trial import Column, Outcome, Trial
 from .metrics import Metric
@@ -37,6 +37,7 @@ __all__ = [
     "Windowed",
     "check_shape",
     "describe",
+    "is_installed",
     "is_traced",
     "parameter",
     "parameter_paths",

@@ -1,7 +1,8 @@
 """A plant and a controller, joined."""
 
+import contextlib
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import fields, replace
 from typing import Any, Self
 
@@ -83,7 +84,8 @@ class ClosedLoop(Part):
             states = (len(self.plant.state_names),)
             check_shape("target", self.target, states, why="one number for each state")
         self.hardware.check_usable(len(self.plant.output_names), len(self.plant.input_names))
-        return eqx.filter_eval_shape(_first_snapshot, self)
+        with _catching_model_slips():
+            return eqx.filter_eval_shape(_first_snapshot, self)
 
     @property
     def controller_state_names(self) -> tuple[str, ...]:
@@ -139,6 +141,23 @@ def _as_call(record: Any) -> str:
         items = list(map(_as_call, record[:_ITEMS_SHOWN])) + ["..."] * (len(record) > _ITEMS_SHOWN)
         return f"[{', '.join(items)}]"
     return f"{record:.6g}" if isinstance(record, float) else repr(record)
+
+
+@contextlib.contextmanager
+def _catching_model_slips() -> Iterator[None]:
+    # Left to itself, JAX reads x[5] of a shorter array as its last element.
+    checked_before = jax.config.jax_check_static_indices  # type: ignore[attr-defined]
+    jax.config.update("jax_check_static_indices", True)
+    try:
+        yield
+    except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError) as error:
+        error.add_note(
+            "In a plant or a law, use jax.numpy in place of numpy and math, and "
+            "jnp.where(condition, a, b) in place of `if`."
+        )
+        raise
+    finally:
+        jax.config.update("jax_check_static_indices", checked_before)
 
 
 @eqx.filter_jit  # so that a loop's structure is traced once

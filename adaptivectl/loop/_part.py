@@ -34,7 +34,15 @@ class Part(eqx.Module):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        for name, annotation in inspect.get_annotations(cls).items():
+        # To a dataclass, `mass = 2` in a subclass is not a new default, and would be ignored.
+        inherited = {field.name: field.type for field in dataclasses.fields(cls)}
+        overridden = {
+            name: annotation
+            for name, annotation in inherited.items()
+            if name in vars(cls) and not inspect.isdatadescriptor(vars(cls)[name])
+        }
+        cls.__annotations__ = overridden | inspect.get_annotations(cls)
+        for name, annotation in cls.__annotations__.items():
             default = cls.__dict__.get(name, dataclasses.MISSING)
             if not isinstance(default, dataclasses.Field) and "Var" not in str(annotation):
                 setattr(cls, name, _field(f"{cls.__name__}'s {name}", str(annotation), default))

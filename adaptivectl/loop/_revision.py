@@ -9,6 +9,7 @@ import functools
 import sys
 import types
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -23,10 +24,14 @@ def revision(*parts: Any) -> int:
 
 
 @functools.cache
-def _is_library(module: str | None) -> bool:
-    root = (module or "").partition(".")[0]
-    file = getattr(sys.modules.get(module or ""), "__file__", None) or ""
-    return root == "adaptivectl" or root in sys.stdlib_module_names or "-packages" in file
+def is_installed(name: str) -> bool:
+    """Whether the module of this name is a library, as opposed to a user's own code."""
+    if name.partition(".")[0] in {*sys.stdlib_module_names, "adaptivectl"}:
+        return True
+    if name == "__main__" or name not in sys.modules:
+        return False
+    file = Path(getattr(sys.modules[name], "__file__", None) or "")
+    return file.suffix != ".py" or bool({"site-packages", "dist-packages"} & set(file.parts))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -54,18 +59,18 @@ def _marks(
     elif isinstance(value, functools.partial):
         children, numbers = [value.func, value.args, value.keywords], True
     elif isinstance(value, types.FunctionType):
-        if not _is_library(value.__module__):
+        if not is_installed(str(value.__module__)):
             yield value.__code__
             names, numbers = _names(value.__code__), True
             children = [value.__globals__.get(name) for name in sorted(names)]
             children += [value.__defaults__, *map(_contents, value.__closure__ or ())]
     elif isinstance(value, types.ModuleType):
         del seen[id(value)]  # other code may read other names from it
-        if not _is_library(value.__name__):
+        if not is_installed(value.__name__):
             read = (vars(value).get(name) for name in sorted(names))
             children = [item for item in read if not isinstance(item, types.ModuleType)]
     elif isinstance(value, type):
-        own = [vars(base) for base in value.__mro__ if not _is_library(base.__module__)]
+        own = [vars(base) for base in value.__mro__ if not is_installed(base.__module__)]
         children = [
             v for members in own for k, v in members.items() if k == "__call__" or k[:2] != "__"
         ]

@@ -20,6 +20,7 @@ from ._part import Positive, Real, check_shape
 from ._snapshot import Snapshot
 
 __all__ = [
+    "Interval",
     "Metric",
     "final",
     "iae",

@@ -292,6 +292,7 @@ def test_an_interrupt_stops_the_threads():
         ({"over": {"plant.order": [2, 3]}}, "an integer"),
         ({"t1": 0}, "t1 is 0"),
         ({"engine": "lane"}, "Did you mean 'lanes'"),
+        ({"target": [0, 0, 0]}, r"ClosedLoop\(..., target="),
         ({"rtoll": 1}, "Did you mean 'rtol'"),
         ({"solver": diffrax.Euler()}, "estimates its error"),
         ({"precision": "float32", "rtol": 1e-9}, "float32 cannot meet"),

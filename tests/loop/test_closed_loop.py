@@ -120,3 +120,22 @@ def test_a_redefined_constant_or_helper_is_not_served_old_code(monkeypatch):
     np.testing.assert_allclose(ends(), np.exp(-2), rtol=1e-5)
     monkeypatch.setitem(globals(), "decay", lambda x: GAIN * x)
     np.testing.assert_allclose(ends(), np.exp(2), rtol=1e-5)
+
+
+def test_an_index_past_the_end_is_an_error():
+    with pytest.raises(IndexError, match="out of bounds"):
+        autonomous(lambda x: jnp.array([x[1], x[2]]), 2)
+
+
+@pytest.mark.parametrize("field", [lambda x: np.sin(x), lambda x: x if x[0] > 0 else -x])
+def test_code_that_jax_cannot_trace_gets_the_remedy(field):
+    with pytest.raises(TypeError, match=r"use jax\.numpy in place of numpy"):
+        autonomous(field)
+
+
+def test_a_subclass_changes_a_default_without_annotating_it():
+    class Faster(Lag):
+        pole = 3
+
+    assert ac.ClosedLoop(Faster()).parameters["plant.pole"] == 3.0
+    assert (Faster(pole=5).pole, Lag().pole) == (5, 1)
