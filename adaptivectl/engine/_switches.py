@@ -64,38 +64,47 @@ def _suspects(nudged: Callable[[Array], System]) -> _Suspects:
 
 
 class _Probe(NamedTuple):
+    """A weighted sum of all elements, so that the search itself works on single numbers."""
+
     fraction: Array
     value: Array
     slope: Array
 
 
-def _bisect(along: Callable[[Array], PyTree], like: Array) -> tuple[Array, _Probe, _Probe]:
-    """Which elements of `along` jump between the fractions 0 and 1, and the two sides."""
+def _bisect(along: Callable[[Array], PyTree], like: Array) -> tuple[Array, list[Array]]:
+    """The size of each element's jump between the fractions 0 and 1, and its two sides."""
     noise = np.sqrt(jnp.finfo(like.dtype).eps).item()
 
     @subroutine
-    def probe(fraction: Array) -> _Probe:
+    def evaluate(fraction: Array, weights: Array) -> tuple[Array, _Probe]:
         flat = jax.jvp(lambda f: ravel_pytree(along(f))[0], (fraction,), (jnp.ones_like(like),))
-        return _Probe(fraction, *flat)
+        terms = (weights * each for each in flat)
+        sums = (jnp.where(jnp.isfinite(each), each, 0).sum() for each in terms)
+        return flat[0], _Probe(fraction, *sums)
 
-    ends = probe(jnp.full_like(like, _FIRST_FRACTION)), probe(jnp.ones_like(like))
-    size = jnp.abs(ends[0].value) + jnp.abs(ends[1].value)
+    ends = jnp.full_like(like, _FIRST_FRACTION), jnp.ones_like(like)
+    ones = jnp.ones_like(jax.eval_shape(lambda: ravel_pytree(along(like))[0]))
+    size = sum(jnp.abs(evaluate(end, ones)[0]) for end in ends)
+    weights = random_direction(ones) / (size + noise)
 
     def unexplained(a: _Probe, b: _Probe) -> Array:
-        expected = (b.fraction - a.fraction) * (a.slope + b.slope) / 2
-        missed = b.value - a.value - jnp.where(jnp.isfinite(expected), expected, 0)
-        return jnp.max(jnp.abs(missed) / (size + noise))
+        return jnp.abs(b.value - a.value - (b.fraction - a.fraction) * (a.slope + b.slope) / 2)
 
-    def halve(_: Any, sides: tuple[_Probe, _Probe]) -> tuple[_Probe, _Probe]:
+    def halve(_: Any, sides: tuple[_Probe, ...]) -> tuple[_Probe, ...]:
         low, high = sides
-        middle = probe((low.fraction + high.fraction) / 2)
+        middle = evaluate((low.fraction + high.fraction) / 2, weights)[1]
         left = unexplained(low, middle) > unexplained(middle, high)
         return choose(left, (low, middle), (middle, high))
 
-    wide = jax.lax.fori_loop(0, _HALVINGS, halve, ends)
-    low, high = jax.lax.fori_loop(0, _LAST_HALVINGS, halve, wide)
-    change, wide_change = (jnp.abs(b.value - a.value) for a, b in ((low, high), wide))
-    return (change > wide_change / 2) & (change > noise * (1 + size)), low, high
+    def change(sides: tuple[_Probe, ...]) -> Array:
+        low, high = (evaluate(side.fraction, weights)[0] for side in sides)
+        return jnp.abs(high - low)
+
+    wide = jax.lax.fori_loop(0, _HALVINGS, halve, tuple(evaluate(f, weights)[1] for f in ends))
+    narrow = jax.lax.fori_loop(0, _LAST_HALVINGS, halve, wide)
+    left = change(narrow)
+    jumps = jnp.where((left > change(wide) / 2) & (left > noise * (1 + size)), left, 0)
+    return jumps, [side.fraction for side in narrow]
 
 
 def _between(first: PyTree, last: PyTree, fraction: Array) -> PyTree:
@@ -191,17 +200,16 @@ class Watched(System):
             t, y = path(fraction)
             return self.system.field(t, y, span.memory)
 
-        jumps, low, high = _bisect(rate, span.t1)
+        jumps, (low, high) = _bisect(rate, span.t1)
         shift = random_direction(span.at(0.0)[1])
 
-        def nudged(side: _Probe) -> Array:
-            t, y = path(side.fraction)
+        def nudged(fraction: Array) -> Array:
+            t, y = path(fraction)
             y = jax.tree.map(lambda v, d: v + _nudge(t) * d, y, shift)
             return ravel_pytree(self.nudged.field(t, y, span.memory))[0]
 
         # A jump that stays put when all else is nudged is fixed in time, and does no harm.
-        moves = jnp.abs(nudged(high) - nudged(low)) < jnp.abs(high.value - low.value) / 2
-        return (jumps & moves).any()
+        return (jnp.abs(nudged(high) - nudged(low)) < jumps / 2).any()
 
     def _jumps_since(self, then: PyTree, now: PyTree, span: Span) -> Array:
         """Whether what follows a break jumps, as the state goes in a line from then to now."""
@@ -214,7 +222,7 @@ class Watched(System):
             rate = self.system.field(span.at(1.0)[0], y, memory)
             return rate, self.system.cross_break(span.t1, y, memory)
 
-        return _bisect(following, span.t1)[0].any()
+        return (_bisect(following, span.t1)[0] > 0).any()
 
     def _moving(self, y: PyTree, memory: PyTree) -> PyTree:
         return y, eqx.filter(jax.tree.leaves(memory), list(self.suspects.moving))

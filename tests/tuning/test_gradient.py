@@ -101,6 +101,16 @@ def test_peaks_and_times_match_finite_differences():
         np.testing.assert_allclose(grads[path], expected, rtol=2e-3)
 
 
+def test_a_disturbance_that_falls_on_a_sample_and_the_wear_of_a_saturating_input():
+    feedback, step = ac.controllers.StateFeedback([[2, 0]], limit=0.7), ac.waveforms.Step(1, time=2)
+    loop = ac.ClosedLoop(SecondOrder(), feedback, disturbance=step)
+    sampled = loop.with_parameters({"hardware.sample_time": 0.1})
+    for each, cost in ((sampled, ISE), (loop, ac.metrics.total_variation("u"))):
+        _, grads = ac.gradient(each, [1, 0], t1=8, cost=cost, wrt="disturbance.time")
+        expected = central_differences(each, [1, 0], 8, cost, "disturbance.time")
+        assert grads["disturbance.time"] == pytest.approx(expected, rel=1e-3)
+
+
 class Runaway(ac.Plant):
     pole: float = 1.0
     state_names = ("x",)
