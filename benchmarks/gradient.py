@@ -1,11 +1,12 @@
 """The gradient of a cart-pendulum cost from 256 starts, by each method, on one core.
 
 The cost is the integral of t (u^2 + 0.01 |x|^2) over 30 s, and the derivatives are with respect
-to the logarithms of the single neuron's five gains. Each peer runs at the loosest of its
-tolerances that keeps every start within 1e-4 of the reference, and at its fastest batch width.
+to the logarithms of the single neuron's five gains. heyoka and CasADi run at the loosest
+tolerance that keeps every start within 1e-4 of the reference, and heyoka also at our default.
+Plain diffrax runs at our default only, where its gradient is wrong.
 """
 
-from harness import machine, print_table, race  # isort: skip
+from harness import machine, print_table, race, timed  # isort: skip
 
 import functools
 
@@ -123,6 +124,9 @@ def loosest(make, tolerances, reference):
 
 
 def main():
+    # So that the time to compile is real, although each method is tried before it is timed.
+    hy.llvm_state.set_diskcache_enabled(False)
+    our_first_call = timed(ours())[1]
     reference = with_heyoka(1e-15, width=4)()
     taylor = loosest(with_heyoka, (1e-2, 1e-3, 1e-4, 1e-5, 1e-6, 1e-8), reference)
     widths = {width: with_heyoka(taylor, width) for width in (4, 8, 16, 32)}
@@ -144,7 +148,9 @@ def main():
         "grad(vmap(diffeqsolve)), rtol 1e-06": with_diffrax(1e-6),
         **{f"CasADi, CVODES {name}, rtol {t:g}": make(t) for name, (make, t) in cvodes.items()},
     }
+    hy.llvm_state.clear_memcache()
     timings = race(methods, rounds=15, budget=2.0)
+    timings["adaptivectl, defaults"].first = our_first_call
     base = timings["adaptivectl, defaults"].best
     print(f"{machine()}; heyoka's batch width is {width}\n")
     print_table(
