@@ -166,7 +166,8 @@ class Lanes(eqx.Module):
             -log_error * per_order,
         )
         exponent = lesser(greater(exponent, _LOG2_SHRINK), _LOG2_GROW)
-        step = tried * (_SAFETY * _rough_exp2(exponent)).astype(tried.dtype)
+        # Rounding in time can lengthen a tiny step, and must not undo its shrinking.
+        step = lesser(tried, lane.step) * (_SAFETY * _rough_exp2(exponent)).astype(tried.dtype)
         if self.system.has_breaks:
             # A step cut short by a break says little about the next one.
             cut_short = accepted & (tried < 0.99 * lane.step)

@@ -113,7 +113,8 @@ class Watch(NamedTuple):
         next_step = lesser(next_step, _LONGEST_STEP * t1)
         debt = greater(self.debt + 1 - next_step * (_DEBT_PAID_BY_WHOLE_RUN / t1), 0.0)
         limits = jnp.finfo(t.dtype)
-        stuck = next_step <= limits.eps * t + limits.eps**4 * t1
+        shortest = 2 * limits.eps * t + limits.eps**4 * t1
+        stuck = next_step <= shortest
         spent = steps.astype(t.dtype) >= accuracy.free_steps + t * (
             accuracy.steps_for_whole_run / t1
         )
@@ -126,13 +127,14 @@ class Watch(NamedTuple):
             change = jnp.where(error < _SMOOTH_ERROR**2, _DEBT_FOR_SMOOTH_PROBE, change)
             owed = jnp.where(probing, self.debt + change, debt)
             held = jnp.where(probing, self.held_step, jnp.where(debt > _DEBT_LIMIT, next_step, 0))
-            step = jnp.where(held > 0, lesser(next_step, _PROBE_SHARE * held), next_step)
+            probe = greater(_PROBE_SHARE * held, 4 * shortest)
+            step = jnp.where(held > 0, lesser(next_step, probe), next_step)
             step, held = choose(probing & (owed <= 0), (held, jnp.zeros_like(held)), (step, held))
-            chattering, too_small = owed > 2 * _DEBT_LIMIT, stuck & ~probing
+            chattering = owed > 2 * _DEBT_LIMIT
             reason = verdict
             for applies, cause in (
-                ((chattering | too_small) & ~(error < jnp.inf), Reason.NAN),
-                (too_small, Reason.STEP_TOO_SMALL),
+                ((chattering | stuck) & ~(error < jnp.inf), Reason.NAN),
+                (stuck, Reason.STEP_TOO_SMALL),
                 (chattering, Reason.CHATTERING),
                 (spent, Reason.STEP_LIMIT),
             ):

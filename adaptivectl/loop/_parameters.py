@@ -25,21 +25,29 @@ class _Slot(NamedTuple):
     kind: str | None
 
 
-def _slots(
-    node: Any, path: str = "", keys: tuple[Any, ...] = (), kind: Any = None
-) -> Iterator[Any]:
+def _children(node: Any, path: str) -> Iterator[tuple[str, Any, Any, str | None]]:
+    """The path, key, value and kind of each."""
     if dataclasses.is_dataclass(node):
         for field in dataclasses.fields(node):
-            child, name = getattr(node, field.name), f"{path}.{field.name}".lstrip(".")
-            yield from _slots(child, name, (*keys, field.name), field.metadata.get("kind"))
+            name = f"{path}.{field.name}".lstrip(".")
+            yield name, field.name, getattr(node, field.name), field.metadata.get("kind")
     elif isinstance(node, dict):
-        for key, child in node.items():
-            yield from _slots(child, f"{path}.{key}", (*keys, key))
+        yield from ((f"{path}.{key}", key, child, None) for key, child in node.items())
     elif isinstance(node, list | tuple):
-        for position, child in enumerate(node):
-            yield from _slots(child, f"{path}[{position}]", (*keys, position))
-    elif eqx.is_array_like(node) or (node is None and kind):
-        yield path, _Slot(keys, node, kind)
+        yield from ((f"{path}[{key}]", key, child, None) for key, child in enumerate(node))
+
+
+def _slots(
+    node: Any, towards: str = "", path: str = "", keys: tuple[Any, ...] = ()
+) -> Iterator[Any]:
+    """Every slot with its path, or only those on the way `towards` one path."""
+    for name, key, child, kind in _children(node, path):
+        if towards and not towards.startswith(name):
+            continue
+        if eqx.is_array_like(child) or (child is None and kind):
+            yield name, _Slot((*keys, key), child, kind)
+        else:
+            yield from _slots(child, towards, name, (*keys, key))
 
 
 def _is_real(value: Any) -> bool:
@@ -63,12 +71,12 @@ def check_index(label: str, index: tuple[int, ...], shape: tuple[int, ...]) -> N
 
 
 def _find(tree: Any, path: str) -> tuple[_Slot, tuple[int, ...]]:
-    slots = dict(_slots(tree))
+    slots = dict(_slots(tree, str(path)))
     name, index = split_index(path) if isinstance(path, str) else (path, ())
     while name not in slots and index:
         name, index = f"{name}[{index[0]}]", index[1:]
     if name not in slots:
-        raise unknown("parameter path", path, (p for p in slots if _is_real(slots[p].value)))
+        raise unknown("parameter path", path, (p for p, s in _slots(tree) if _is_real(s.value)))
     slot = slots[name]
     if not _is_real(slot.value):
         raise InputError(

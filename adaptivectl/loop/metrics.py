@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
@@ -154,7 +155,10 @@ class TotalVariation(_OfSignal):
         cubic = Cubic.through(lambda fraction: self.read(step.at(fraction)))
         turns = cubic.crest(), cubic.negated().crest()
         end = self.read(step.at(1.0))
-        path = jnp.stack([last, cubic.a, cubic(lesser(*turns)), cubic(greater(*turns)), end])
+        # The cubic only says where to look: across a kink its own turns have false derivatives.
+        read = jax.vmap(lambda fraction, k: self.read(step.at(fraction))[k])
+        early, late = (read(f, jnp.arange(end.size)) for f in (lesser(*turns), greater(*turns)))
+        path = jnp.stack([last, cubic.a, early, late, end])
         return total + jnp.abs(jnp.diff(path, axis=0)).sum(), end
 
     def value(self, integral: PyTree, tally: PyTree) -> Array:

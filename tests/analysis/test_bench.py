@@ -8,7 +8,7 @@ from adaptivectl.analysis._bench import _crossover
 
 def test_bench_covers_every_engine_and_precision():
     starts = ac.Box(x=(-2, 2), samples=200)
-    result = ac.bench(ac.ClosedLoop(Cubic()), starts, t1=20, sizes=[1, 100])
+    result = ac.bench(ac.ClosedLoop(Cubic()), starts, t1=20, escape=10, sizes=[1, 100])
     paths, precisions = ("native", "xla", "diffrax"), ("float64", "float32")
     assert {f"cpu, {p}, {q}" for p in paths for q in precisions} <= set(result["setup"].values)
     assert np.isfinite(result["throughput"]).all()

@@ -212,7 +212,9 @@ def test_random_composition_gives_what_xla_gives(program):
     assert_same_as_xla(program, ROWS)
 
 
-def test_shared_arrays_subroutines_and_tables():
+def test_shared_arrays_subroutines_and_tables(monkeypatch):
+    monkeypatch.setattr("adaptivectl.compiler._lowering._SHORTEST_ROUTINE", 10)
+
     def function(x, table, gain):
         field = subroutine(lambda v: jnp.linalg.solve(positive_definite(v), jnp.sin(v / gain)) + x)
         index = (5 * abs(x[0])).astype(int)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.integrate
-from models import Lag, SecondOrder
+from models import Cubic, Lag, SecondOrder
 
 import adaptivectl as ac
 from adaptivectl.analysis import Plan, Sweep
@@ -129,3 +129,11 @@ def test_gpu_labels_equal_the_cpus(chain, engine):
         for device in ("cpu", "gpu")
     )
     assert (cpu["outcome"] == gpu["outcome"]).mean() > 0.999
+
+
+def test_a_blow_up_that_time_cannot_resolve_ends_promptly():
+    starts = np.linspace(1.001, 2, 200)
+    options = {"t1": 20, "precision": "float32", "escape": np.inf}
+    roa = ac.region_of_attraction(ac.ClosedLoop(Cubic()), starts, **options)
+    assert (roa["reason"] == ac.Reason.STEP_TOO_SMALL).all()
+    assert roa["steps"].max() < 1000
