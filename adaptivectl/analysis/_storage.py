@@ -1,10 +1,12 @@
 """Results as netCDF files. They hold only numbers and text, so opening one runs no code."""
 
+import io
 import os
 import uuid
 from pathlib import Path
 from typing import Any
 
+import h5netcdf
 import numpy as np
 import xarray as xr
 
@@ -49,12 +51,18 @@ def save(result: Any, path: str | os.PathLike[str], *, overwrite: bool = False) 
     for name in (*dataset.variables, *dataset.dims):
         if "/" in str(name):
             raise InputError(f"netCDF cannot hold the name {name!r}. Give one with no slash.")
-    # Made in memory, since HDF5 does not survive a full disk.
-    return write_atomically(path, dataset.to_netcdf(engine="h5netcdf"), overwrite=overwrite)
+    # Made in memory, since HDF5 does not survive a full disk. `to_netcdf` would do the same, but
+    # first spends a second importing Dask wherever that is installed.
+    buffer = io.BytesIO()
+    with h5netcdf.File(buffer, "w") as file:
+        dataset.dump_to_store(xr.backends.H5NetCDFStore(file, mode="w", lock=False))
+    return write_atomically(path, buffer.getbuffer(), overwrite=overwrite)
 
 
 def load(path: str | os.PathLike[str]) -> xr.Dataset:
     """Read a file that `save` wrote. Every kind of result comes back as a dataset."""
+    if Path(path).is_dir():
+        raise InputError(f"{path} is a folder. Give a .nc file; `open_stream` reads streamed runs.")
     if not Path(path).is_file():
         raise InputError(f"There is no file {path}. Give the path of a saved result.")
     try:

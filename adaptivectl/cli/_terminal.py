@@ -114,7 +114,7 @@ def progress_bar(label: str, *, quiet: bool) -> Iterator[Reporter]:
 
 
 def _is_own(file: Path) -> bool:
-    homes = (sysconfig.get_path("stdlib"), Path(__file__).parents[1])
+    homes = (Path(sysconfig.get_path("stdlib")), Path(__file__).parents[1])
     installed = {"site-packages", "dist-packages"} & set(file.parts)
     return file.is_absolute() and not installed and not any(map(file.is_relative_to, homes))
 
@@ -138,7 +138,8 @@ def _explain(error: Exception) -> Exit:
     if type(error).__name__.startswith(("Tracer", "Concretization")):
         message += "\nIn a model, use jax.numpy in place of math or NumPy, and jnp.where for `if`."
     if isinstance(error, InputError):
-        remark(f"error: {error}\n{''.join(lines)}".rstrip())
+        message = str(error).replace("overwrite=True", "--overwrite")
+        remark(f"error: {message}\n{''.join(lines)}".rstrip())
         return Exit.MODEL_ERROR if lines else Exit.BAD_INPUT
     if lines:
         remark(f"error in your model:\n{''.join(lines)}{message}")

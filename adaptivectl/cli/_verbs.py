@@ -153,7 +153,8 @@ def roa(
         starts = job.read("roa", ac.converged_share).arguments("roa")["starts"]
         if isinstance(starts, ac.Grid):  # an interval needs random points: take the grid's box
             starts = ac.Box({name: (v.min(), v.max()) for name, v in starts.axes.items()})
-        _finish(job, *job.save(job.run(ac.converged_share, starts=starts)), f"Starts: {starts}")
+        shares = job.run(ac.converged_share, starts=starts)
+        _finish(job, *job.save(shares), f"Starts: {shares.attrs['starts']}")
     elif nearest:
         job.read("roa", ac.nearest_failure)
         found = job.run(ac.nearest_failure)

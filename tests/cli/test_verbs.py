@@ -79,6 +79,15 @@ def test_help_and_list_import_no_jax():
     subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
 
 
+def test_a_map_imports_nothing_heavy_that_it_does_not_use(tmp_path):
+    script = (
+        "import sys; from adaptivectl.cli import main\n"
+        f"assert not main({['roa', 'chain', *SMALL]})\n"
+        "assert not {'distributed', 'matplotlib.pyplot', 'optax', 'control'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True, capture_output=True, cwd=tmp_path)
+
+
 def test_every_verb_has_an_example(cli):
     for command in app.registered_commands:
         name = command.name or command.callback.__name__
