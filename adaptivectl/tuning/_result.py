@@ -40,7 +40,8 @@ class Tuned:
     - `loop`, `parameters`: the tuned loop, and its tuned values by path.
     - `cost`: its cost on the tuning starts; infinite if it loses any.
     - `met`: whether each limit holds on every tuning start.
-    - `succeeded`: whether every limit is met and no start is lost. `message` says more.
+    - `succeeded`: whether every limit is met, no start is lost, and no fewer starts converge.
+      `message` says more.
     - `interrupted`: whether Ctrl-C ended the search.
     - `history`: each guess's `cost`, `lost`, `excess`, `converged` and parameters, by iteration.
     - `table`: the loop "before" and "after", measured on the `held_out` starts.

@@ -128,7 +128,7 @@ class Sensitivities:
 
         def piece(first: int) -> PyTree:
             block = cast(rows(first, min(first + size, count)))
-            padded = np.resize(block, (size, block.shape[1]))
+            padded: Any = np.resize(block, (size, block.shape[1]))
             with (
                 jax.enable_x64(execution.precision == "float64"),
                 jax.default_device(execution.devices()[0]),

@@ -114,7 +114,7 @@ def tune(
         parameters=space.parameters(best.point),
         cost=np.inf if best.lost.any() else best.cost.value,
         met=met,
-        succeeded=all(met.values()) and not best.lost.any() and bool(_useful(goal, training)),
+        succeeded=all(met.values()) and not best.lost.any() and _useful(goal, training),
         interrupted=ending == "Interrupted",
         message=" ".join([f"{ending} after {len(history) - 1} iterations.", *faults]),
         history=_history(history, space).assign_attrs(mode=problem.mode, best_guess=winner),
@@ -128,7 +128,9 @@ def tune(
 
 
 def _useful(goal: Goal, training: xr.Dataset) -> bool:
-    return not goal.is_region or training["converged"].item(1) > 0
+    """A lower cost is no success if starts stopped converging to pay for it."""
+    before, after = training["converged"].values
+    return bool(after > 0 if goal.is_region else after >= before)
 
 
 def _winner(searches: Sequence[Search]) -> int:
@@ -188,7 +190,7 @@ def _faults(goal: Goal, best: Score, training: xr.Dataset, table: xr.Dataset) ->
             f"It could not recover {best.lost.sum()} of {best.lost.size} starts: for the first, "
             f"{best.why_lost}. {remedy}"
         )
-    elif not _useful(goal, training):
+    elif goal.is_region and not _useful(goal, training):
         faults.append(f"It could not make any start converge by t1. {remedy}")
     elif table["lost"].item(1) and not goal.is_region:
         faults.append(f"{table['lost'].item(1):.1%} of the held-out starts are lost.")

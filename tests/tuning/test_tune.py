@@ -120,6 +120,7 @@ def test_the_cost_cannot_be_lowered_by_losing_starts():
     assert not tuned.history["lost"].any()
     assert gain_of(tuned) == pytest.approx(1 - np.log(1000) / 40, abs=0.02)
     assert "Fewer starts converge" in tuned.message
+    assert not tuned.succeeded
 
 
 def test_ctrl_c_keeps_the_best_so_far():
