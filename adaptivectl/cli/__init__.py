@@ -1,5 +1,7 @@
 """Arguments in, tables and files out. Nothing heavy is imported until a verb runs."""
 
+import atexit
+import gc
 from collections.abc import Sequence
 
 from ._verbs import app
@@ -9,6 +11,11 @@ __all__ = ["main"]
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command line, and return its exit code."""
+    if arguments is None:
+        # The process is ours. Looking for garbage among JAX's objects, while importing and again
+        # at exit, would take a fifth of a short command's time.
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
     try:
         app(arguments, prog_name="adaptivectl")
     except SystemExit as stop:
