@@ -7,7 +7,7 @@ INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/pyth
 .PHONY: map test lint examples wheel benchmarks
 
 map: $(VENV)/.package
-	$(BIN)/adaptivectl roa chain --out out/chain --overwrite
+	$(BIN)/adaptivectl roa chain --out results --overwrite
 
 test: $(VENV)/.test
 	$(BIN)/python -m pytest -n auto --dist worksteal -q
@@ -28,6 +28,7 @@ wheel: $(VENV)/.package
 	$(INSTALL) --no-deps --target dist/installed dist/*.whl
 	test -f dist/installed/adaptivectl/py.typed
 	cd dist && PYTHONPATH=installed installed/bin/adaptivectl roa chain --out chain
+	cd dist && PYTHONPATH=installed installed/bin/adaptivectl reproduce --out papers
 
 benchmarks: $(VENV)/.peers
 	$(BIN)/python benchmarks/all.py

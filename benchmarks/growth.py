@@ -24,7 +24,9 @@ def saving(points):
 JOBS = {
     "Starts": (16_384, lambda n: ac.region_of_attraction(LOOP, box(n), t1=60)),
     "Horizon": (600, lambda t1: ac.region_of_attraction(LOOP, box(1000), t1=t1)),
-    "Saved points": (100_000, saving),
+    "Horizon, sampled": (60, lambda t1: ac.region_of_attraction(SAMPLED, box(1000), t1=t1)),
+    "Saved points": (10_000, saving),
+    "Saved points, beyond the caches": (500_000, saving),
 }
 
 

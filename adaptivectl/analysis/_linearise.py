@@ -147,7 +147,7 @@ def _whole_state(equations: Equations, x: Any) -> np.ndarray:
                 f"No equilibrium was found from x = {equations.goal.tolist()}. Give the point to "
                 "linearise about as x, or search more widely with `equilibria`."
             )
-        return found[0]  # type: ignore[no-any-return]
+        return found[0]
     if not isinstance(x, Mapping):
         vector = np.atleast_1d(numbers("x", x))
         check_shape("x", vector, (len(names),), why=f"one number for each of {tuple(names)}")
@@ -155,7 +155,7 @@ def _whole_state(equations: Equations, x: Any) -> np.ndarray:
     for name, value in x.items():
         check_shape(f"x[{name!r}]", numbers(f"x[{name!r}]", value), ())
     default = dict(zip(names, np.asarray(Dynamics.default_start(equations.loop)), strict=True))
-    return equations.states_at(Points({**default, **x}))[0]  # type: ignore[no-any-return]
+    return equations.states_at(Points({**default, **x}))[0]
 
 
 def _end_of(run: Run, loop: ClosedLoop) -> dict[str, Any]:

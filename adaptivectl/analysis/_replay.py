@@ -96,7 +96,7 @@ def _recorded_solver(name: str) -> diffrax.AbstractSolver | None:
     kind = getattr(diffrax, name, None)
     if not (isinstance(kind, type) and issubclass(kind, diffrax.AbstractRungeKutta)):
         raise InputError(f"result was made by the solver {name}. Give that one as `solver`.")
-    return kind()  # type: ignore[no-any-return]
+    return kind()
 
 
 def _check_same(loop: ClosedLoop, recorded: Any, varied: list[str]) -> None:

@@ -73,7 +73,7 @@ class Equations(eqx.Module):
             if name not in names:
                 raise unknown("state", name, names)
             given[:, names.index(name)] = values
-        return _in_batches(_completed, self, given)  # type: ignore[no-any-return]
+        return _in_batches(_completed, self, given)
 
 
 @eqx.filter_jit
@@ -118,7 +118,7 @@ def is_at_rest(z: np.ndarray, rate: np.ndarray, jacobian: np.ndarray, digits: in
 def rests(equations: Equations, z: np.ndarray) -> np.ndarray:
     """Whether each row of `z` is an equilibrium within the plant's limits."""
     rate, jacobian, allowed = _in_batches(_local, equations, z)
-    return is_at_rest(z, rate, jacobian) & allowed  # type: ignore[no-any-return]
+    return is_at_rest(z, rate, jacobian) & allowed
 
 
 def settle(equations: Equations, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -176,4 +176,4 @@ def _step(rate: np.ndarray, jacobian: np.ndarray, damping: np.ndarray) -> np.nda
     brake = np.maximum(np.sqrt(damping), 1e-12)[:, None, None] * np.eye(size, size + 1)
     stacked = np.concatenate([np.dstack([slopes, -rate]), brake], axis=1)
     triangle = np.linalg.qr(stacked, mode="r")[:, :size]
-    return np.linalg.solve(triangle[..., :size], triangle[..., size:])[..., 0] * movable  # type: ignore[no-any-return]
+    return np.linalg.solve(triangle[..., :size], triangle[..., size:])[..., 0] * movable

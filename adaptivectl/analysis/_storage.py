@@ -42,7 +42,7 @@ def as_dataset(result: Any) -> xr.Dataset:
         return result
     if not hasattr(result, "to_dataset"):
         raise InputError(f"A {type(result).__name__} is not a result. Give what a verb returned.")
-    return result.to_dataset()  # type: ignore[no-any-return]
+    return result.to_dataset()
 
 
 def save(result: Any, path: str | os.PathLike[str], *, overwrite: bool = False) -> Path:

@@ -30,7 +30,7 @@ def cache_compiled_code() -> Path:
     with contextlib.suppress(OSError):  # a read-only home only costs compile time
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         os.environ[_VARIABLE] = str(folder)
-        if not jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
+        if not jax.config.jax_compilation_cache_dir:
             jax.config.update("jax_compilation_cache_dir", str(folder / "xla"))
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
     return folder

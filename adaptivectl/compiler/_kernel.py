@@ -110,7 +110,7 @@ def _shape(target: Target, held: int) -> Shape:
     """A small step waits on its own results, so more lanes fill the time. A large one has
     enough to do, and more lanes would only push it out of the cache.
     """
-    vectors, segment = (7, 100) if held <= 48 else (2, 200) if held <= 100 else (1, 200)
+    vectors, segment = (7, 135) if held <= 48 else (2, 200) if held <= 100 else (1, 200)
     return Shape(vectors * target.lanes, target.lanes, segment)
 
 

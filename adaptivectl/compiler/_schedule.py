@@ -104,7 +104,9 @@ def _with_stores(order: list[Node], writes: list[Write], branches: Collection[No
     copies = {w.value: extra("copy", w.value) for w in writes if w.value in replaced}
     order = [*copies.values(), *order]
     made = {node: index for index, node in enumerate(order)}
-    read = {arg: index for index, node in enumerate(order) for arg in node.args}
+    read: dict[Node | None, int] = {
+        arg: index for index, node in enumerate(order) for arg in node.args
+    }
     due: dict[int, list[Node]] = defaultdict(list)
     for value, place, old in writes:
         value = copies.get(value, value)

@@ -26,7 +26,7 @@ class Linear(Controller):
     b: Real
     c: Real
     d: Real = 0.0
-    fixed_sample_time: float | None = eqx.field(default=None, static=True)  # type: ignore[misc]
+    fixed_sample_time: float | None = eqx.field(default=None, static=True)
 
     def __check_init__(self) -> None:
         a = square_matrix("Linear's a", self.a)

@@ -87,4 +87,4 @@ class PID(Controller):
 
     def sampled(self, sample_time: Array) -> Self:
         # Forward Euler with a time constant one sample longer is the backward difference.
-        return eqx.tree_at(lambda pid: pid.filter_time, self, self.filter_time + sample_time)  # type: ignore[no-any-return]
+        return eqx.tree_at(lambda pid: pid.filter_time, self, self.filter_time + sample_time)

@@ -192,9 +192,9 @@ class _Controller(diffrax.AbstractAdaptiveStepSizeController):
     def _pid(self) -> Any:
         return diffrax.PIDController(self.accuracy.rtol, self.accuracy.atol, pcoeff=0.3, icoeff=0.5)
 
-    rtol = property(lambda self: self._pid.rtol)  # type: ignore[assignment]
-    atol = property(lambda self: self._pid.atol)  # type: ignore[assignment]
-    norm = property(lambda self: self._pid.norm)  # type: ignore[assignment]
+    rtol = property(lambda self: self._pid.rtol)
+    atol = property(lambda self: self._pid.atol)
+    norm = property(lambda self: self._pid.norm)
 
     def wrap(self, direction: Any) -> "_Controller":
         return self

@@ -29,7 +29,7 @@ class Guarded(System):
         return cls(system, random_direction(system, tangents))
 
     @property
-    def t1(self) -> Array:  # type: ignore[override]
+    def t1(self) -> Array:
         return self.system.t1
 
     @property

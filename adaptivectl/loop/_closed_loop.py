@@ -146,7 +146,7 @@ def _as_call(record: Any) -> str:
 @contextlib.contextmanager
 def _catching_model_slips() -> Iterator[None]:
     # Left to itself, JAX reads x[5] of a shorter array as its last element.
-    checked_before = jax.config.jax_check_static_indices  # type: ignore[attr-defined]
+    checked_before = jax.config.jax_check_static_indices
     jax.config.update("jax_check_static_indices", True)
     try:
         yield

@@ -204,7 +204,7 @@ def _as_zero(time: Array) -> Array:
     return jnp.zeros_like(time)
 
 
-_as_zero.defjvp(lambda times, changes: (_as_zero(*times), *changes))
+_as_zero.defjvp(lambda times, changes: (_as_zero(*times), changes[0]))
 
 
 @jax.custom_jvp

@@ -56,7 +56,7 @@ class StateSpace(Plant):
     state_names: tuple[str, ...] = ()
     input_names: tuple[str, ...] = ()
     output_names: tuple[str, ...] = ()
-    fixed_sample_time: float | None = eqx.field(default=None, static=True)  # type: ignore[misc]
+    fixed_sample_time: float | None = eqx.field(default=None, static=True)
 
     def __check_init__(self) -> None:
         a = square_matrix("StateSpace's a", self.a)

@@ -180,12 +180,12 @@ def share_curve(result: xr.Dataset, ax: Any = None, *, x: str | None = None) -> 
             number = int(curve["label"])
             name = ", ".join(filter(None, [attractor_name(result, number), name]))
             style = {} if len(others) > 1 else {"color": attractor_colour(number), "linestyle": "-"}
-        (line,) = ax.plot(places, curve["share"], marker=".", label=name or "share", **style)  # type: ignore[arg-type]
+        (line,) = ax.plot(places, curve["share"], marker=".", label=name or "share", **style)
         keys.append(line)
         if "share_low" in curve:
             band = (places, curve["share_low"], curve["share_high"])
             faint = {"color": line.get_color(), "alpha": 0.25}
-            ax.fill_between(*band, linewidth=0 if len(places) > 1 else 6, **faint)  # type: ignore[arg-type]
+            ax.fill_between(*band, linewidth=0 if len(places) > 1 else 6, **faint)
     if is_geometric(places):
         ax.set_xscale("log")
         ax.xaxis.set_minor_formatter("")

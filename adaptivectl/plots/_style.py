@@ -67,7 +67,7 @@ def panels(
             raise InputError(f"ax holds {len(axes)} item(s). Give {count} matplotlib axes.")
     for each in axes:
         _style(each)
-    return axes[0].get_figure(root=True), axes  # type: ignore[return-value]
+    return axes[0].get_figure(root=True), axes
 
 
 def _style(ax: Axes) -> None:

@@ -40,7 +40,7 @@ def numbered(loop: ClosedLoop) -> ClosedLoop:
             return leaf
         return np.fromiter(counter, float, np.size(leaf)).reshape(np.shape(leaf))
 
-    return jax.tree.map(number, loop)  # type: ignore[no-any-return]
+    return jax.tree.map(number, loop)
 
 
 def plan_for(loop: ClosedLoop, starts: Any, wrt: Any) -> tuple[Plan, dict[str, np.ndarray]]:

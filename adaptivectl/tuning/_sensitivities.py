@@ -38,7 +38,7 @@ class Measured(NamedTuple):
     def lost(self) -> np.ndarray:
         """Which runs ended early, or gave a value or a derivative that is not finite."""
         finite = np.isfinite(self.values).all(1) & np.isfinite(self.slopes).all((1, 2))
-        return (self.reason != Reason.NONE) | ~finite  # type: ignore[no-any-return]
+        return (self.reason != Reason.NONE) | ~finite
 
     def why_lost(self) -> str:
         """The cause of the first loss, in words."""
@@ -143,7 +143,7 @@ class Sensitivities:
                 pieces.append(result)
                 if progress is not None:
                     progress(min(len(pieces) * size, count), count)
-        return jax.tree.map(lambda *parts: np.concatenate(parts), *pieces)  # type: ignore[no-any-return]
+        return jax.tree.map(lambda *parts: np.concatenate(parts), *pieces)
 
 
 def stacked(metrics: Mapping[str, Any], names: Any, runs: tuple[int, ...], xp: Any) -> Any:

@@ -177,7 +177,7 @@ class Optax:
         update = np.array(update, float)
         if self._oracle.error is not None:
             raise self._oracle.error
-        return update  # type: ignore[no-any-return]
+        return update
 
 
 def _strongly_typed(leaf: Any) -> Any:
