@@ -18,7 +18,7 @@ examples: $(VENV)/.test
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(BIN)/mypy --cache-dir=/dev/null
 	$(BIN)/lint-imports
 
 # Builds the wheel, and runs the command line from it, away from this checkout.

@@ -1,9 +1,13 @@
+import gc
 import os
 
 import hypothesis
 import pytest
 
 import adaptivectl as ac
+
+# JAX's caches hold millions of objects, which the collector would otherwise keep walking.
+gc.set_threshold(100_000)
 
 hypothesis.settings.register_profile(
     "seeded",

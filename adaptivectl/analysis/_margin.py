@@ -99,7 +99,7 @@ def _read(runs: xr.Dataset, parameter: str) -> Margin:
 
 def _spaced(begin: float, end: float, count: int) -> np.ndarray:
     spans_a_decade = begin * end > 0 and not 0.1 < end / begin < 10
-    return (np.geomspace if spans_a_decade else np.linspace)(begin, end, count)
+    return np.geomspace(begin, end, count) if spans_a_decade else np.linspace(begin, end, count)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -64,8 +64,8 @@ class NearestFailure:
         return found.assign_coords(state=list(self.start)).assign(
             start=("state", list(self.start.values())),
             direction=("state", [self.direction.get(name, 0.0) for name in self.start]),
-            outcome=np.int8(self.run.outcome),
-            reason=np.int8(self.run.reason),
+            outcome=np.int8(int(self.run.outcome)),
+            reason=np.int8(int(self.run.reason)),
         )
 
 

@@ -52,7 +52,8 @@ def test_the_single_neuron_report(tmp_path):
     claims = reproduce("single-neuron", out=tmp_path)["single-neuron"]
     assert [c.verdict for c in claims if c.source == "Table 5"] == [Verdict.MATCHES] * 4
     differing = [claim.quantity for claim in claims if claim.verdict == Verdict.DIFFERS]
-    assert len(differing) == 6
+    assert len(differing) == 7
+    assert "Least overshoot of the input, as its peak" in differing
     assert "Fifth order: the start and the region of eq. 27" in differing
     folder = tmp_path / "single-neuron"
     ranges = [path.stem.split("-")[1:] for path in sorted(folder.glob("figures-*.png"))]
