@@ -44,26 +44,28 @@ MAP_PEERS = {
 }
 
 
-def ours(case, task, starts, t1, answer=False, rtol=1e-6):
-    options = {"t1": t1, "escape": case.escape, "rtol": rtol, "atol": rtol / 100}
+def ours(case, task, starts, answer=False, rtol=1e-6):
+    options = {"t1": case.t1, "escape": case.escape, "rtol": rtol, "atol": rtol / 100}
     if task == "gradient":
         options |= {"cost": EFFORT, "wrt": [case.gain], "per_start": True}
         return np.asarray(ac.gradient(case.loop, starts, **options)[1][case.gain])
     if task == "map" and not answer:
         return ac.region_of_attraction(case.loop, starts, **options)
-    metrics = {"answer": EFFORT if task == "metric" else ac.metrics.final("state")}
+    # Within a whole run: a shorter one would be given shorter steps, and flatter our error.
+    early_state = ac.metrics.final("state").between(0, case.t1 / 10)
+    metrics = {"answer": EFFORT if task == "metric" else early_state}
     return ac.sweep(case.loop, starts, metrics=metrics, **options)["answer"].values
 
 
 def time_ours(case, task):
-    first = harness.timed(lambda: ours(case, task, case.starts(1), case.t1))[1]
+    first = harness.timed(lambda: ours(case, task, case.starts(1)))[1]
     seconds = {}
     for size in SIZES:
         if size > 100 and size * seconds[last := max(seconds)] / last > LONGEST_RUN * (
             3 if last == 100 else 1
         ):
             break
-        run = functools.partial(ours, case, task, case.starts(size), case.t1)
+        run = functools.partial(ours, case, task, case.starts(size))
         once = harness.timed(run)[1]
         seconds[size] = once if once > 1 else harness.race({"": run}, budget=0.5)[""].best
     megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
@@ -89,14 +91,15 @@ def measure(name, task):
         count = min(SAMPLE * 4 ** max(0, int(np.log(PEER_RUN / once) / np.log(4))), 4096)
         return count, lambda: solve(y0[:count], case.t1, rtol)
 
-    our_error = error(ours(case, task, starts[:SAMPLE], horizon, answer=True))
+    our_error = error(ours(case, task, starts[:SAMPLE], answer=True))
     count = 10_000 if 10_000 in record["seconds"] else 1000
-    runs = {"adaptivectl": (count, lambda: ours(case, task, starts[:count], case.t1))}
+    runs = {"adaptivectl": (count, lambda: ours(case, task, starts[:count]))}
     for peer, solve in solvers.items():
         curve = record["curves"][peer] = []
         for rtol in TOLERANCES:
             values = solve(y0[:SAMPLE], horizon, rtol)[:, equations.answer]
-            seconds = harness.timed(functools.partial(solve, y0[:SAMPLE], horizon, rtol))[1]
+            whole = functools.partial(solve, y0[:SAMPLE], case.t1, rtol)
+            seconds = harness.race({"": whole}, rounds=1)[""].best
             curve.append((rtol, error(values), seconds / SAMPLE))
             if curve[-1][1] <= SLACK * our_error:
                 break
@@ -107,10 +110,8 @@ def measure(name, task):
 
     curve = record["curves"]["adaptivectl"] = []
     for rtol in TOLERANCES[:5]:
-        values, seconds = harness.timed(
-            functools.partial(ours, case, task, starts[:500], horizon, True, rtol)
-        )
-        curve.append((rtol, error(values[:SAMPLE]), seconds / 500))
+        seconds = harness.timed(functools.partial(ours, case, task, starts[:500], rtol=rtol))[1]
+        curve.append((rtol, error(ours(case, task, starts[:SAMPLE], True, rtol)), seconds / 500))
     timings = harness.race({peer: run for peer, (_, run) in runs.items()}, rounds=3, budget=0.5)
     rates = {peer: runs[peer][0] / timing.best for peer, timing in timings.items()}
     return record | {"error": our_error, "rates": rates}
