@@ -25,7 +25,7 @@ def column_for(loop: ClosedLoop, name: str, shape: tuple[int, ...] = ()) -> Colu
     """The column for a state of the plant or the controller, or for a parameter path."""
     if name in loop.plant.state_names:
         return Column(name, "state", loop.plant.state_names.index(name))
-    if "." in str(name) or str(name).startswith("target"):
+    if "." in str(name) or str(name).partition("[")[0] == "target":
         parameter(loop, name)
         return Column(name, "parameter", shape=shape)
     own = loop.controller_state_names

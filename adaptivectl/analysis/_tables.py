@@ -26,7 +26,7 @@ class _Summary(pd.DataFrame):
 def swept_dimensions(result: xr.Dataset) -> list[str]:
     """The dimensions of a batched result that are parameter paths, as opposed to starts."""
     dims = map(str, result["outcome"].dims)
-    return [dim for dim in dims if "." in dim or dim.startswith("target")]
+    return [dim for dim in dims if "." in dim or dim.partition("[")[0] == "target"]
 
 
 def by_element(result: xr.Dataset) -> xr.Dataset:

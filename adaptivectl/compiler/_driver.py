@@ -12,8 +12,8 @@ it is done. The row's own values come next. Results are written from cell `resul
 from string import Template
 
 ROW_CELL, DONE_CELL, FIRST_FREE_CELL = 0, 1, 2
-# The counters that threads share, one cache line apart.
-TAKEN, FINISHED, STOP, COUNTERS = 0, 8, 16, 24
+# The counters that threads share, one cache line apart. That of rows taken comes first.
+FINISHED, STOP, COUNTERS = 8, 16, 24
 
 _DRIVER = Template("""
 define internal void @copy(ptr %to, i64 %to_stride, ptr %from, i64 %from_stride, i64 %count) {
