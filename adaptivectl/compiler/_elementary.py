@@ -1,7 +1,8 @@
 """Elementary functions of a float64 as branch-free arithmetic, so that they vectorise.
 
-Each reduces its argument to a short interval and applies a Taylor series, shortened by
-Chebyshev economisation. Errors are a few units in the last place.
+Each reduces its argument to a short interval, the most used ones with a table of 16 values, and
+applies a Taylor series shortened by Chebyshev economisation. Errors are a few units in the last
+place.
 """
 
 import functools
@@ -15,7 +16,10 @@ from ._graph import F64, I64, Node
 # Adding this rounds to an integer, and leaves that integer in the low bits.
 _ROUNDER = 1.5 * 2.0**52
 _LN2, _LN2_TAIL = math.log(2), 2.3190468138462996e-17
-_HALF_PI_PARTS = (math.pi / 2, 6.123233995736766e-17, -1.4973849048591698e-33)
+_PI_PARTS = (math.pi, 1.2246467991473532e-16, -2.9947698097183397e-33)
+_RISING_SINES = (0.0, 0.3826834323650898, 0.7071067811865476, 0.9238795325112867, 1.0)
+_HALF_TURN_OF_SINES = (*_RISING_SINES, *_RISING_SINES[3:0:-1])
+_TURN_OF_SINES = (*_HALF_TURN_OF_SINES, *(-sine for sine in _HALF_TURN_OF_SINES))
 _LARGEST_REDUCIBLE_ANGLE = 2.0**30
 _SMALLEST_NORMAL = 2.0**-1022
 
@@ -85,6 +89,12 @@ def _power_of_two(rounded: Node) -> Node:
     return ((rounded.bits_as(I64) << 52) + (1023 << 52)).bits_as(F64)
 
 
+def _entry(table: Sequence[float], rounded: Node) -> Node:
+    """The entry, of 16, at the integer held in the low bits of `rounded`."""
+    entries = tuple(map(rounded.like, table))
+    return rounded.graph.apply("lookup", (rounded.bits_as(I64) & 15,), F64, entries)
+
+
 def _with_sign(x: Node, sign: Node) -> Node:
     return x.apply("copysign", sign)
 
@@ -98,25 +108,25 @@ def _by_libm(name: str, where: Node, otherwise: Node, *args: Node) -> Node:
     return where.graph.apply("libm", (where, otherwise, *args), F64, name)
 
 
-def _split_exp(x: Node, tail: Node | None = None) -> tuple[Node, Node, Node]:
-    """(m, a, b) such that exp(x + tail) = (1 + m) a b. Two factors span the subnormals too."""
-    rounded = _fma(x, 1 / _LN2, _ROUNDER)
+def exp(x: Node, tail: Node | None = None, factor: float = 1.0) -> Node:
+    """`factor` exp(x + tail), for a small tail and a factor that is a power of two."""
+    x = _clamp(x, -750, 750)
+    rounded = _fma(x, 16 / _LN2, _ROUNDER)
     n = rounded - _ROUNDER
-    r = _fma(n, -_LN2_TAIL, _fma(n, -_LN2, x))
+    r = _fma(n, -_LN2_TAIL / 16, _fma(n, -_LN2 / 16, x))
     r = r if tail is None else r + tail
-    m = _fma(r * r, _polynomial(r, _series(_exp_tail, -0.35, 0.35, 10)), r)
-    half = _fma(n, 0.5, _ROUNDER)
-    return m, _power_of_two(half), _power_of_two(n + (2 * _ROUNDER - half))
-
-
-def exp(x: Node, tail: Node | None = None) -> Node:
-    m, a, b = _split_exp(_clamp(x, -750, 750), tail)
-    return _fma(m, a, a) * b
+    excess = r * _fma(r, _polynomial(r, _series(_exp_tail, -0.022, 0.022, 5)), 1.0)
+    # The power of two comes in two factors, so that it spans the subnormals and can overflow.
+    outer = (x < 0).select(x.like(2.0**-512), 2.0**512)
+    exponent = ((rounded.bits_as(I64) >> 4) << 52) - outer.bits_as(I64)
+    root = _entry([2 ** (k / 16) * factor for k in range(16)], rounded)
+    inner = (root.bits_as(I64) + (exponent + (1023 << 52))).bits_as(F64)
+    return _fma(excess, inner, inner) * outer
 
 
 def expm1(x: Node) -> Node:
-    m, a, b = _split_exp(_clamp(x, -50, 750))
-    return (x > 50).select(_fma(m, a, a) * b, x.eq(0).select(x, _fma(m, a * b, a * b - 1)))
+    near_zero = x * _fma(x, _polynomial(x, _series(_exp_tail, -0.7, 0.7, 13)), 1.0)
+    return (abs(x) < 0.7).select(near_zero, exp(x) - 1)
 
 
 def exp2(x: Node) -> Node:
@@ -139,23 +149,17 @@ def tanh(x: Node) -> Node:
 
 
 def logistic(x: Node) -> Node:
-    small = exp(-abs(x))
-    return (x < 0).select(small, 1.0) / (1 + small)
+    return 1 / (1 + exp(-x))
 
 
 def sinh(x: Node) -> Node:
     m = expm1(abs(x))
-    return _with_sign((abs(x) > 40).select(_half_exp(abs(x)), 0.5 * (m + m / (m + 1))), x)
+    return _with_sign((abs(x) > 40).select(exp(abs(x), factor=0.5), 0.5 * (m + m / (m + 1))), x)
 
 
 def cosh(x: Node) -> Node:
-    half = _half_exp(abs(x))
+    half = exp(abs(x), factor=0.5)
     return half + 0.25 / half
-
-
-def _half_exp(x: Node) -> Node:
-    m, a, b = _split_exp(_clamp(x, -50, 750))
-    return _fma(m, a, a) * (0.5 * b)
 
 
 def _split_log(x: Node) -> tuple[Node, Node, Node]:
@@ -210,16 +214,18 @@ def cbrt(x: Node) -> Node:
 
 
 def _turned_sine(x: Node, quarter_turns: int) -> Node:
-    rounded = _fma(x, 2 / math.pi, _ROUNDER)
+    rounded = _fma(x, 8 / math.pi, _ROUNDER)
     r = x
-    for part in _HALF_PI_PARTS:
-        r = _fma(rounded - _ROUNDER, -part, r)
+    for part in _PI_PARTS:
+        r = _fma(rounded - _ROUNDER, -part / 8, r)
     z = r * r
-    sine = r * _fma(z, _polynomial(z, _series(_sin_tail, 0, 0.62, 7)), 1.0)
-    cosine = _fma(z, _polynomial(z, _series(_cos_tail, 0, 0.62, 7)), 1.0)
-    quadrant = rounded.bits_as(I64) + quarter_turns
-    value = (quadrant & 1).eq(0).select(sine, cosine)
-    return (value.bits_as(I64) ^ ((quadrant & 2) << 62)).bits_as(F64)
+    sine = _fma(r * z, _polynomial(z, _series(_sin_tail, 0, 0.0386, 5)), r)
+    cosine_less_one = z * _polynomial(z, _series(_cos_tail, 0, 0.0386, 5))
+    value, slope = (
+        _entry((_TURN_OF_SINES * 2)[4 * turns :][:16], rounded)
+        for turns in (quarter_turns, quarter_turns + 1)
+    )
+    return _fma(value, cosine_less_one, _fma(slope, sine, value))
 
 
 def _too_large(angle: Node) -> Node:
@@ -238,28 +244,35 @@ def tan(x: Node) -> Node:
     return sin(x) / cos(x)
 
 
-def atan2(y: Node, x: Node) -> Node:
-    steep = abs(y) > abs(x)
-    rise, run = steep.select(abs(x), abs(y)), steep.select(abs(y), abs(x))
-    ratio = run.eq(0).select(rise, (rise.eq(math.inf) & run.eq(rise)).select(1.0, rise / run))
-    far = ratio > math.tan(math.pi / 8)
-    r = far.select((ratio - 1) / (ratio + 1), ratio)
-    angle = _fma(r * r * r, _polynomial(r * r, _series(_atan_tail, 0, 0.172, 12)), r)
+def _angle(rise: Node, run: Node) -> Node:
+    """The angle of a slope. Neither is negative, and their sum is finite and above zero."""
+    steep = rise > run
+    rise, run = (rise < run).select(rise, run), (run > rise).select(run, rise)
+    far = rise > math.tan(math.pi / 8) * run
+    r = far.select(rise - run, rise) / far.select(rise + run, run)
+    angle = _fma(r * r * r, _polynomial(r * r, _series(_atan_tail, 0, 0.172, 11)), r)
     angle = far.select(angle + math.pi / 4, angle)
-    angle = steep.select(math.pi / 2 - angle, angle)
-    return _with_sign((x.bits_as(I64) < 0).select(math.pi - angle, angle), y)
+    return steep.select(math.pi / 2 - angle, angle)
 
 
 def atan(x: Node) -> Node:
-    return atan2(x, x.like(1))
+    size = abs(x)
+    return _with_sign(_angle((size > 1e300).select(1e300, size), x.like(1)), x)
+
+
+def atan2(y: Node, x: Node) -> Node:
+    slope = (y.eq(0) & ~x.is_nan()).select(y, abs(y).eq(abs(x)).select(1.0, y / x))
+    angle = atan(abs(slope))
+    return _with_sign((x.bits_as(I64) < 0).select(math.pi - angle, angle), y)
 
 
 def asin(x: Node) -> Node:
-    return atan2(x, _sqrt((1 - x) * (1 + x)))
+    return _with_sign(_angle(abs(x), _sqrt((1 - x) * (1 + x))), x)
 
 
 def acos(x: Node) -> Node:
-    return atan2(_sqrt((1 - x) * (1 + x)), x)
+    angle = _angle(_sqrt((1 - x) * (1 + x)), abs(x))
+    return (x < 0).select(math.pi - angle, angle)
 
 
 def _log_of_sum(x: Node, excess: Node) -> Node:

@@ -147,8 +147,17 @@ class Writer:
 
     def gather(self, table: str, node: Node) -> str:
         """The elements of `table` at the index that is the argument of `node`."""
-        places = self.emit(f"getelementptr i64, {table}, {self.typed(node.args[0])}")
-        cells, everywhere = self.vector("i64"), f"{self.vector('i1')} splat (i1 1)"
+        index, cells = self.typed(node.args[0]), self.vector("i64")
+        if self.width == 8 and len(node.data) == 16:  # AVX-512 permutes two registers at once
+            upper = "ptr " + self.emit(f"getelementptr i64, {table}, i64 8")
+            low, high = (
+                f"{cells} " + self.emit(f"load {cells}, {half}, align 8, !invariant.load !0")
+                for half in (table, upper)
+            )
+            name = "llvm.x86.avx512.vpermi2var.q.512"
+            return self._from_cells(self._call_declared(name, cells, [low, index, high]), node.dtype)
+        places = self.emit(f"getelementptr i64, {table}, {index}")
+        everywhere = f"{self.vector('i1')} splat (i1 1)"
         arguments = [f"{self.vector('ptr')} {places}", "i32 8", everywhere, f"{cells} poison"]
         name = f"llvm.masked.gather.v{self.width}i64.v{self.width}p0"
         return self._from_cells(self._call_declared(name, cells, arguments), node.dtype)
@@ -186,7 +195,8 @@ class Writer:
             value = each._call_declared(node.data, "double", [f"double {p}" for p in picked])
             result = each.emit(f"insertelement {doubles} {result}, double {value}, i32 {lane}")
         parameters = ", ".join(f"{doubles} %x{k}" for k in range(count))
-        head = f"define {doubles} @{name}({parameters}) #0 {{"
+        # If the caller saved its own registers, the usual path would pay for the rare one.
+        head = f'define {doubles} @{name}({parameters}) #0 "no_caller_saved_registers" {{'
         text = "\n".join([head, *each.lines, f"ret {doubles} {result}\n}}"])
         self._definitions.setdefault(name, text)
         return name
