@@ -7,6 +7,7 @@ Once the rows run out, the lanes still at work move down, and fewer vectors are 
 
 In a block, cell 0 holds the row's number plus one (zero for an empty lane), and cell 1 whether
 it is done. The row's own values come next. Results are written from cell `results_at` on.
+A block has fewer than 64 lanes.
 """
 
 from string import Template
@@ -16,6 +17,8 @@ ROW_CELL, DONE_CELL, FIRST_FREE_CELL = 0, 1, 2
 FINISHED, STOP, COUNTERS = 8, 16, 24
 
 _DRIVER = Template("""
+declare i64 @llvm.cttz.i64(i64, i1)
+
 define internal void @copy(ptr %to, i64 %to_stride, ptr %from, i64 %from_stride, i64 %count) {
 entry:
   %none = icmp eq i64 %count, 0
@@ -104,10 +107,21 @@ entry:
   store i64 0, ptr %spent_count
   br label %survey
 survey:
-  br label %inspect
+  ; A bit for each lane that needs attention: one that is done, or was not in use.
+  %wanting = phi i64 [-1, %entry], [%done_or_idle, %stepped]
+  br label %seek
+seek:
+  %from_lane = phi i64 [0, %survey], [%next_lane, %advance]
+  %busy_before = phi i64 [0, %survey], [%now_busy, %advance]
+  %ahead = lshr i64 %wanting, %from_lane
+  %sound = call i64 @llvm.cttz.i64(i64 %ahead, i1 1)
+  %no_gap = icmp eq i64 %busy_before, %from_lane
+  %skipped = select i1 %no_gap, i64 %sound, i64 0
+  %lane = add i64 %from_lane, %skipped
+  %busy = add i64 %busy_before, %skipped
+  %more_lanes = icmp slt i64 %lane, %quota
+  br i1 %more_lanes, label %inspect, label %surveyed
 inspect:
-  %lane = phi i64 [0, %survey], [%next_lane, %advance], [%lane, %fill]
-  %busy = phi i64 [0, %survey], [%now_busy, %advance], [%busy, %fill]
   %place = getelementptr i64, ptr %live, i64 %lane
   %number = load i64, ptr %place
   %empty = icmp eq i64 %number, 0
@@ -159,23 +173,27 @@ fill:
 advance:
   %now_busy = phi i64 [%one_more, %keep], [%one_more, %move_down], [%busy, %order]
   %next_lane = add i64 %lane, 1
-  %more_lanes = icmp slt i64 %next_lane, %quota
-  br i1 %more_lanes, label %inspect, label %surveyed
+  br label %seek
 surveyed:
-  %any_busy = icmp ne i64 %now_busy, 0
+  %any_busy = icmp ne i64 %busy, 0
   br i1 %any_busy, label %check, label %exit
 check:
   %stop_cell = load atomic i64, ptr %stop monotonic, align 8
   %stopped = icmp ne i64 %stop_cell, 0
   br i1 %stopped, label %exit, label %iterate
 iterate:
-  call void @step(ptr %shared, ptr %live, ptr %scratch, i64 %now_busy)
+  call void @step(ptr %shared, ptr %live, ptr %scratch, i64 %busy)
   %done_row = getelementptr i64, ptr %live, i64 $width
   %done_cells = load <$width x i64>, ptr %done_row, align 8
   %done_lanes = trunc <$width x i64> %done_cells to <$width x i1>
   %done_bits = bitcast <$width x i1> %done_lanes to i$width
   %any_done = icmp ne i$width %done_bits, 0
-  br i1 %any_done, label %survey, label %check
+  br i1 %any_done, label %stepped, label %check
+stepped:
+  %done_mask = zext i$width %done_bits to i64
+  %idle = shl i64 -1, %busy
+  %done_or_idle = or i64 %done_mask, %idle
+  br label %survey
 exit:
   %rest = load i64, ptr %spent_count
   call void @flush(ptr %shared, ptr %spent, ptr %scratch, ptr %out, i64 %rest, ptr %counters)

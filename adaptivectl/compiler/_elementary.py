@@ -1,8 +1,7 @@
 """Elementary functions of a float64 as branch-free arithmetic, so that they vectorise.
 
-Each reduces its argument to a short interval, the most used ones with a table of 16 values, and
-applies a Taylor series shortened by Chebyshev economisation. Errors are a few units in the last
-place.
+Each reduces its argument to a short interval and applies a Taylor series, shortened by
+Chebyshev economisation. Errors are a few units in the last place.
 """
 
 import functools
@@ -16,10 +15,8 @@ from ._graph import F64, I64, Node
 # Adding this rounds to an integer, and leaves that integer in the low bits.
 _ROUNDER = 1.5 * 2.0**52
 _LN2, _LN2_TAIL = math.log(2), 2.3190468138462996e-17
-_PI_PARTS = (math.pi, 1.2246467991473532e-16, -2.9947698097183397e-33)
-_RISING_SINES = (0.0, 0.3826834323650898, 0.7071067811865476, 0.9238795325112867, 1.0)
-_HALF_TURN_OF_SINES = (*_RISING_SINES, *_RISING_SINES[3:0:-1])
-_TURN_OF_SINES = (*_HALF_TURN_OF_SINES, *(-sine for sine in _HALF_TURN_OF_SINES))
+# All positive, which keeps the sign of a zero angle.
+_PI_PARTS = (math.pi, 1.224646799147353e-16, 2.165713347843828e-32)
 _LARGEST_REDUCIBLE_ANGLE = 2.0**30
 _SMALLEST_NORMAL = 2.0**-1022
 
@@ -27,7 +24,7 @@ _SMALLEST_NORMAL = 2.0**-1022
 @functools.cache
 def _series(term: Callable[[int], Fraction], low: float, high: float, count: int) -> list[float]:
     """`count` coefficients that stand in for the power series `term` on [low, high]."""
-    coefficients = [term(k) for k in range(count + 14)]
+    coefficients = [term(k) for k in range(count + 20)]
     scale, shift = 2 / Fraction(high - low), -Fraction(high + low) / Fraction(high - low)
     chebyshev: list[list[Any]] = [[Fraction(1)], [shift, scale]]
     while len(chebyshev) < len(coefficients):
@@ -51,8 +48,8 @@ def _sin_tail(k: int) -> Fraction:
     return Fraction((-1) ** (k + 1), math.factorial(2 * k + 3))
 
 
-def _cos_tail(k: int) -> Fraction:
-    return Fraction((-1) ** (k + 1), math.factorial(2 * k + 2))
+def _asin_tail(k: int) -> Fraction:
+    return Fraction(math.comb(2 * k + 2, k + 1), 4 ** (k + 1) * (2 * k + 3))
 
 
 def _atanh_tail(k: int) -> Fraction:
@@ -64,7 +61,7 @@ def _atan_tail(k: int) -> Fraction:
 
 
 def _fma(a: Node, b: Any, c: Any) -> Node:
-    return a.apply("fma", b, c)
+    return a.like(b) + c if a.equals(1) else a.apply("fma", b, c)
 
 
 def _polynomial(x: Node, coefficients: Sequence[float]) -> Node:
@@ -82,17 +79,6 @@ def _clamp(x: Node, low: float, high: float) -> Node:
     """NaN passes through."""
     x = (x > high).select(high, x)
     return (x < low).select(low, x)
-
-
-def _power_of_two(rounded: Node) -> Node:
-    """2 to the integer held in the low bits of `rounded`."""
-    return ((rounded.bits_as(I64) << 52) + (1023 << 52)).bits_as(F64)
-
-
-def _entry(table: Sequence[float], rounded: Node) -> Node:
-    """The entry, of 16, at the integer held in the low bits of `rounded`."""
-    entries = tuple(map(rounded.like, table))
-    return rounded.graph.apply("lookup", (rounded.bits_as(I64) & 15,), F64, entries)
 
 
 def _with_sign(x: Node, sign: Node) -> Node:
@@ -119,7 +105,8 @@ def exp(x: Node, tail: Node | None = None, factor: float = 1.0) -> Node:
     # The power of two comes in two factors, so that it spans the subnormals and can overflow.
     outer = (x < 0).select(x.like(2.0**-512), 2.0**512)
     exponent = ((rounded.bits_as(I64) >> 4) << 52) - outer.bits_as(I64)
-    root = _entry([2 ** (k / 16) * factor for k in range(16)], rounded)
+    roots = tuple(x.like(2 ** (k / 16) * factor) for k in range(16))
+    root = x.graph.apply("lookup", (rounded.bits_as(I64) & 15,), F64, roots)
     inner = (root.bits_as(I64) + (exponent + (1023 << 52))).bits_as(F64)
     return _fma(excess, inner, inner) * outer
 
@@ -138,14 +125,14 @@ def exp2(x: Node) -> Node:
 def tanh(x: Node) -> Node:
     # With exp(2x) = 2^n (even + odd) / (even - odd), the [6/6] Pade approximant, the division
     # that tanh needs anyway is the only one.
-    x = _clamp(x, -20, 20)
-    rounded = _fma(x, 2 / _LN2, _ROUNDER)
-    r = _fma(rounded - _ROUNDER, -_LN2 / 2, x)
+    size = (abs(x) > 20).select(20, abs(x))
+    rounded = _fma(size, 2 / _LN2, _ROUNDER)
+    r = _fma(rounded - _ROUNDER, -_LN2 / 2, size)
     even = _polynomial(r * r, (10395.0, 4725.0, 210.0, 1.0))
     odd = r * _polynomial(r * r, (10395.0, 1260.0, 21.0))
-    power = _power_of_two(rounded)
-    below, above = 1 - power, power + 1
-    return _fma(-below, even, above * odd) / _fma(above, even, -below * odd)
+    half_power = ((rounded.bits_as(I64) << 52) + (1022 << 52)).bits_as(F64)
+    growth = half_power - 0.5
+    return _with_sign(_fma(growth, even + odd, odd) / _fma(growth, even + odd, even), x)
 
 
 def logistic(x: Node) -> Node:
@@ -213,19 +200,12 @@ def cbrt(x: Node) -> Node:
     return ((abs(x) > 0) & (abs(x) < math.inf)).select(_with_sign(root, x), x)
 
 
-def _turned_sine(x: Node, quarter_turns: int) -> Node:
-    rounded = _fma(x, 8 / math.pi, _ROUNDER)
-    r = x
+def _sine_past(x: Node, half_turns: Node, parity: Node) -> Node:
+    """sin(x - half_turns pi), negated if the integer in the low bits of `parity` is odd."""
     for part in _PI_PARTS:
-        r = _fma(rounded - _ROUNDER, -part / 8, r)
-    z = r * r
-    sine = _fma(r * z, _polynomial(z, _series(_sin_tail, 0, 0.0386, 5)), r)
-    cosine_less_one = z * _polynomial(z, _series(_cos_tail, 0, 0.0386, 5))
-    value, slope = (
-        _entry((_TURN_OF_SINES * 2)[4 * turns :][:16], rounded)
-        for turns in (quarter_turns, quarter_turns + 1)
-    )
-    return _fma(value, cosine_less_one, _fma(slope, sine, value))
+        x = _fma(half_turns, -part, x)
+    sine = x * _fma(x * x, _polynomial(x * x, _series(_sin_tail, 0, 2.468, 8)), 1.0)
+    return (sine.bits_as(I64) ^ (parity.bits_as(I64) << 63)).bits_as(F64)
 
 
 def _too_large(angle: Node) -> Node:
@@ -233,31 +213,27 @@ def _too_large(angle: Node) -> Node:
 
 
 def sin(x: Node) -> Node:
-    return _by_libm("sin", _too_large(x), x.eq(0).select(x, _turned_sine(x, 0)), x)
+    rounded = _fma(x, 1 / math.pi, _ROUNDER)
+    return _by_libm("sin", _too_large(x), _sine_past(x, rounded - _ROUNDER, rounded), x)
 
 
 def cos(x: Node) -> Node:
-    return _by_libm("cos", _too_large(x), _turned_sine(x, 1), x)
+    rounded = _fma(x, 1 / math.pi, 0.5) + _ROUNDER
+    return _by_libm("cos", _too_large(x), _sine_past(x, rounded - _ROUNDER - 0.5, rounded), x)
 
 
 def tan(x: Node) -> Node:
     return sin(x) / cos(x)
 
 
-def _angle(rise: Node, run: Node) -> Node:
-    """The angle of a slope. Neither is negative, and their sum is finite and above zero."""
-    steep = rise > run
-    rise, run = (rise < run).select(rise, run), (run > rise).select(run, rise)
-    far = rise > math.tan(math.pi / 8) * run
-    r = far.select(rise - run, rise) / far.select(rise + run, run)
-    angle = _fma(r * r * r, _polynomial(r * r, _series(_atan_tail, 0, 0.172, 11)), r)
-    angle = far.select(angle + math.pi / 4, angle)
-    return steep.select(math.pi / 2 - angle, angle)
-
-
 def atan(x: Node) -> Node:
     size = abs(x)
-    return _with_sign(_angle((size > 1e300).select(1e300, size), x.like(1)), x)
+    steep, middling = size > math.tan(3 * math.pi / 8), size > math.tan(math.pi / 8)
+    rise = steep.select(-1.0, middling.select(size - 1, size))
+    r = rise / steep.select(size, middling.select(size + 1, 1.0))
+    angle = _fma(r * r * r, _polynomial(r * r, _series(_atan_tail, 0, 0.172, 11)), r)
+    base = steep.select(math.pi / 2, middling.select(x.like(math.pi / 4), 0.0))
+    return _with_sign(angle + base, x)
 
 
 def atan2(y: Node, x: Node) -> Node:
@@ -266,13 +242,23 @@ def atan2(y: Node, x: Node) -> Node:
     return _with_sign((x.bits_as(I64) < 0).select(math.pi - angle, angle), y)
 
 
+def _small_arcsine(x: Node) -> tuple[Node, Node]:
+    """Whether |x| is over a half, and then acos(|x|) / 2, or else asin(|x|)."""
+    far = abs(x) > 0.5
+    half_gap = _fma(abs(x), -0.5, 0.5)
+    square, root = far.select(half_gap, x * x), far.select(_sqrt(half_gap), abs(x))
+    return far, _fma(root * square, _polynomial(square, _series(_asin_tail, 0, 0.25, 12)), root)
+
+
 def asin(x: Node) -> Node:
-    return _with_sign(_angle(abs(x), _sqrt((1 - x) * (1 + x))), x)
+    far, angle = _small_arcsine(x)
+    return _with_sign(far.select(_fma(angle, -2.0, math.pi / 2), angle), x)
 
 
 def acos(x: Node) -> Node:
-    angle = _angle(_sqrt((1 - x) * (1 + x)), abs(x))
-    return (x < 0).select(math.pi - angle, angle)
+    far, angle = _small_arcsine(x)
+    near_an_end = (x < 0).select(_fma(angle, -2.0, math.pi), 2 * angle)
+    return far.select(near_an_end, math.pi / 2 - _with_sign(angle, x))
 
 
 def _log_of_sum(x: Node, excess: Node) -> Node:

@@ -5,15 +5,18 @@ A function runs as a series of short loops over the lanes in use, one vector at 
 straight, its code would overflow the processor's instruction caches.
 """
 
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
+import itertools
+from collections.abc import Container, Iterable, Mapping
 from typing import NamedTuple
 
+from ._allocation import allocate
 from ._graph import Level, Node, Routine, needed
 from ._instructions import Writer
 from ._schedule import Segment, Write, segments
 
 _ARGUMENTS = "ptr %shared, ptr %block, ptr %scratch, i64 %lanes"
+# A routine reads its parameters from one run of scratch cells, and writes its results to another.
+_FRAMES = ("parameters", "results")
 
 
 class Place(NamedTuple):
@@ -42,11 +45,11 @@ class Module:
         self._shared_cells = {node: cell for cell, node in enumerate(self.shared)}
         self._tables: dict[tuple[Node, ...], int] = {}
         self._routines: dict[Routine, str] = {}
-        self._result_places: dict[Routine, list[Place]] = {}
 
-    def new_scratch(self) -> Place:
-        self.scratch_cells += 1
-        return Place("scratch", self.scratch_cells - 1)
+    def new_scratch(self, cells: int) -> int:
+        """The first of that many unused cells."""
+        self.scratch_cells += cells
+        return self.scratch_cells - cells
 
     def shared_cell(self, node: Node) -> int:
         if node not in self._shared_cells:
@@ -64,16 +67,14 @@ class Module:
             self._tables[nodes] = first
         return self._tables[nodes]
 
-    def routine(self, routine: Routine) -> tuple[str, list[Place], list[Place]]:
-        """Its name, and the places of its parameters and of its results."""
+    def routine(self, routine: Routine) -> str:
+        """Its name."""
         if routine not in self._routines:
-            self._routines[routine] = f"routine{len(self._routines)}"
-            self.places |= {parameter: self.new_scratch() for parameter in routine.parameters}
-            stores = {self.new_scratch(): result for result in routine.results}
-            self._result_places[routine] = list(stores)
-            _Function(self, Level.STEP).define(self._routines[routine], stores)
-        parameters = [self.places[parameter] for parameter in routine.parameters]
-        return self._routines[routine], parameters, self._result_places[routine]
+            self._routines[routine] = name = f"routine{len(self._routines)}"
+            self.places |= {n: Place("parameters", k) for k, n in enumerate(routine.parameters)}
+            stores = {Place("results", k): node for k, node in enumerate(routine.results)}
+            _Function(self, Level.STEP, _FRAMES).define(name, stores)
+        return self._routines[routine]
 
     def define(self, name: str, level: Level, stores: Mapping[int, Node]) -> None:
         """A function that fills cells of the block, and computes nodes of `level` and above."""
@@ -92,37 +93,39 @@ class Module:
 
 
 class _Function:
-    def __init__(self, module: Module, level: Level) -> None:
-        self._module, self._level = module, level
+    def __init__(self, module: Module, level: Level, frames: tuple[str, ...] = ()) -> None:
+        self._module, self._level, self._frames = module, level, frames
         width = 1 if level == Level.SHARED else module.shape.width
         self._writer = Writer(width, module.definitions, self._load)
         self._places = dict(module.places)
         self._areas = {"shared": "%shared"}
-        self._free: list[Place] = []
 
     def define(self, name: str, stores: Mapping[Place, Node]) -> None:
         occupants = {place: node for node, place in self._places.items() if node.op == "input"}
         writes = [Write(node, place, occupants.get(place)) for place, node in stores.items()]
         parts = segments(writes, self._level, self._module.shape.segment)
-        last_use = {a: k for k, part in enumerate(parts) for node in part.nodes for a in node.args}
-        expiring: dict[int, list[Place]] = defaultdict(list)
-        for index, part in enumerate(parts):
+        layout = allocate(parts, self._module.new_scratch)
+        self._places |= {node: Place("scratch", cell) for node, cell in layout.cells.items()}
+        for part in parts:
             if part.call:
-                if index == 0 or parts[index - 1].call:
-                    self._loop(Segment([]), {}, self._arguments(part))
-                routine = self._module.routine(part.call.data)[0]
-                self._writer.lines.append(f"call void @{routine}({_ARGUMENTS})")
+                self._call(part.call, *layout.frames[part.call])
             else:
-                saved = {n: self._scratch() for n in part.nodes if last_use.get(n, 0) > index}
-                for node, place in saved.items():
-                    expiring[last_use[node]].append(place)
-                following = parts[index + 1] if index + 1 < len(parts) else Segment([])
-                self._loop(part, saved, self._arguments(following))
-            self._free += expiring.pop(index, [])
+                self._loop(part, layout.cells)
         self._close(name)
 
-    def _scratch(self) -> Place:
-        return self._free.pop() if self._free else self._module.new_scratch()
+    def _call(self, call: Node, parameters: int, results: int) -> None:
+        places = (Place("scratch", cell) for cell in itertools.count(parameters))
+        elsewhere = [
+            Write(arg, place, None).store()
+            for arg, place in zip(call.args, places, strict=False)
+            if self._places.get(arg) != place
+        ]
+        if elsewhere:
+            self._loop(Segment(elsewhere), {})
+        self._areas["scratch"] = "%scratch"
+        frames = ", ".join(self._address(Place("scratch", c)) for c in (parameters, results))
+        routine = self._module.routine(call.data)
+        self._writer.lines.append(f"call void @{routine}({_ARGUMENTS}, {frames})")
 
     def define_prepare(self, inputs: int) -> None:
         for cell, node in enumerate(self._module.shared):  # which grows as tables are met
@@ -136,19 +139,12 @@ class _Function:
                 self._compute(part)
         self._writer.store(node, self._address(Place("shared", cell)))
 
-    def _arguments(self, part: Segment) -> dict[Place, Node]:
-        if not part.call:
-            return {}
-        return dict(zip(self._module.routine(part.call.data)[1], part.call.args, strict=True))
-
-    def _loop(
-        self, part: Segment, saved: Mapping[Node, Place], arguments: Mapping[Place, Node]
-    ) -> None:
+    def _loop(self, part: Segment, saved: Container[Node]) -> None:
         writer = self._writer
         name = f"loop{len(writer.lines)}"
         writer.lines += [f"br label %{name}", f"{name}:", ""]
         head, before, writer.label = len(writer.lines) - 1, writer.label, name
-        for area in ("block", "scratch"):
+        for area in ("block", "scratch", *self._frames):
             self._areas[area] = writer.emit(f"getelementptr i64, ptr %{area}, i64 %{name}.lane")
         writer.values.clear()
         if part.condition is not None:
@@ -161,27 +157,25 @@ class _Function:
         for node in part.nodes:
             self._compute(node)
             if node in saved:
-                writer.store(node, self._address(saved[node]))
-        for place, node in arguments.items():
-            writer.store(node, self._address(place))
-        self._places |= saved
+                writer.store(node, self._address(self._places[node]))
         writer.lines += [f"br label %{name}.next", f"{name}.next:"]
         lane = writer.emit(f"add i64 %{name}.lane, {writer.width}")
         more = writer.emit(f"icmp ult i64 {lane}, %lanes")
         writer.lines[head] = f"%{name}.lane = phi i64 [0, %{before}], [{lane}, %{name}.next]"
+        if self._module.shape.lanes == writer.width:
+            writer.lines[head] = f"%{name}.lane = add i64 0, 0"
+            writer.lines += [f"br label %{name}.end", f"{name}.end:"]
+            writer.label = f"{name}.end"
+            return
         writer.lines += [f"br i1 {more}, label %{name}, label %{name}.end", f"{name}.end:"]
         writer.label = f"{name}.end"
 
     def _compute(self, node: Node) -> None:
         writer, module = self._writer, self._module
         if node.op == "store":
-            writer.store(node.args[0], self._address(node.data))
+            writer.store(node.args[0], self._address(node.data.place))
         elif node.op == "copy":
             writer.values[node] = writer.value(node.args[0])
-        elif node.op == "result":
-            # These follow their call directly, so none is overwritten before it is read.
-            place = module.routine(node.args[0].data)[2][node.data]
-            writer.values[node] = writer.load(self._address(place), node.dtype)
         elif node.op == "lookup":
             first = module.table(node.data)
             if self._level == Level.SHARED:
@@ -203,5 +197,6 @@ class _Function:
         return self._writer.broadcast(address, node.dtype, invariant=self._level > Level.SHARED)
 
     def _close(self, name: str) -> None:
-        head = f"define void @{name}({_ARGUMENTS.replace('ptr', 'ptr noalias')}) #0 {{\nentry:"
+        arguments = ", ".join([_ARGUMENTS, *(f"ptr %{frame}" for frame in self._frames)])
+        head = f"define void @{name}({arguments.replace('ptr', 'ptr noalias')}) #0 {{\nentry:"
         self._module.definitions[name] = "\n".join([head, *self._writer.lines, "ret void\n}"])

@@ -176,7 +176,7 @@ class Graph:
         key = (op, args, dtype, data)
         node = self._known.get(key)
         if node is None:
-            node = self._simplify(op, args, dtype)
+            node = self._simplify(op, args, dtype, data)
             if node is None:
                 level = max(Level.SHARED, *(arg.level for arg in args))
                 node = self._add(op, args, dtype, data, level)
@@ -189,11 +189,14 @@ class Graph:
         self.nodes.append(Node(self, op, args, dtype, data, level))
         return self.nodes[-1]
 
-    def _simplify(self, op: str, args: tuple[Node, ...], dtype: Any) -> Node | None:
+    def _simplify(self, op: str, args: tuple[Node, ...], dtype: Any, data: Any) -> Node | None:
         a, b = args[0], args[-1]
         if op == "select":
             if a.is_constant or args[1] is b:
                 return args[1] if a.equals(True) else b
+            inner = args[1]
+            if data is None and inner.op == "select" and inner.args[2] is b:
+                return self.apply("select", (a & inner.args[0], *inner.args[1:]), dtype, inner.data)
             return None
         if all(arg.is_constant for arg in args):
             with np.errstate(all="ignore"):
@@ -213,6 +216,13 @@ class Graph:
             return a
         if op in ("and", "or") and dtype == BOOL and b.equals(True):
             return a if op == "and" else b
+        if op == "mul" and dtype.kind == "f" and b.level <= Level.SHARED < a.level:
+            if a.op == "neg":
+                return a.args[0] * -b
+            if a.op == "mul" and a.args[1].level <= Level.SHARED:
+                return a.args[0] * (a.args[1] * b)  # the factors meet outside the loop
+        if op == "eq" and b.equals(1) and a.op == "convert" and a.args[0].dtype == BOOL:
+            return a.args[0]
         if op == "div" and dtype.kind == "f" and b.level < a.level:
             return a * (1 / b)  # the reciprocal moves out of the loop, as it does in XLA
         return None

@@ -1,6 +1,6 @@
 """LLVM instructions for a graph's nodes, with each scalar widened to a vector of lanes.
 
-In memory, every value takes an 8-byte cell.
+In memory, every value takes an 8-byte cell. A truth value is true unless its cell is zero.
 """
 
 from collections.abc import Callable
@@ -82,7 +82,8 @@ class Writer:
         if node.dtype.kind == "f":
             value = self.emit(f"bitcast {self.typed(node)} to {integer}")
         if integer != cells:
-            value = self.emit(f"zext {integer} {value} to {cells}")
+            widen = "sext" if node.dtype.kind == "b" else "zext"
+            value = self.emit(f"{widen} {integer} {value} to {cells}")
         self.lines.append(f"store {cells} {value}, {address}, align 8")
 
     def load(self, address: str, dtype: Any) -> str:
@@ -98,6 +99,8 @@ class Writer:
         return self._from_cells(spread, dtype)
 
     def _from_cells(self, value: str, dtype: Any) -> str:
+        if dtype.kind == "b":
+            return self.emit(f"icmp ne {self.vector('i64')} {value}, zeroinitializer")
         integer = self.vector(f"i{_bits(dtype)}")
         if _bits(dtype) < 64:
             value = self.emit(f"trunc {self.vector('i64')} {value} to {integer}")
@@ -155,7 +158,9 @@ class Writer:
                 for half in (table, upper)
             )
             name = "llvm.x86.avx512.vpermi2var.q.512"
-            return self._from_cells(self._call_declared(name, cells, [low, index, high]), node.dtype)
+            return self._from_cells(
+                self._call_declared(name, cells, [low, index, high]), node.dtype
+            )
         places = self.emit(f"getelementptr i64, {table}, {index}")
         everywhere = f"{self.vector('i1')} splat (i1 1)"
         arguments = [f"{self.vector('ptr')} {places}", "i32 8", everywhere, f"{cells} poison"]

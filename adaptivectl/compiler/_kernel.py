@@ -110,8 +110,8 @@ def _shape(target: Target, held: int) -> Shape:
     """A small step waits on its own results, so more lanes fill the time. A large one has
     enough to do, and more lanes would only push it out of the cache.
     """
-    vectors, segment = (7, 135) if held <= 48 else (2, 200) if held <= 100 else (1, 200)
-    return Shape(vectors * target.lanes, target.lanes, segment)
+    vectors = min(max(190 // held, 1), 5)
+    return Shape(vectors * target.lanes, target.lanes, {1: 500, 2: 200}.get(vectors, 135))
 
 
 def _to_cells(array: np.ndarray) -> np.ndarray:
@@ -186,7 +186,8 @@ class Job:
         leaves, offset = [], 0
         for shape in shapes:
             cells = self._results[:, offset : offset + shape.size]
-            values = cells.astype(f"u{shape.dtype.itemsize}").view(shape.dtype)
+            bits = bool if shape.dtype == bool else f"u{shape.dtype.itemsize}"
+            values = cells.astype(bits).view(shape.dtype)
             leaves.append(values.reshape(len(cells), *shape.shape))
             offset += shape.size
         return jax.tree.unflatten(tree, leaves)

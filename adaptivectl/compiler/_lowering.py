@@ -16,7 +16,7 @@ from ._rules import RULES, constants, each
 
 _SUBROUTINE = "adaptivectl_subroutine"
 # A shorter subroutine is inlined: it runs faster, and costs little to compile.
-_SHORTEST_ROUTINE = 1000
+_SHORTEST_ROUTINE = 500
 _LONGEST_SCAN = 1000
 
 # Primitives that only wrap a jaxpr, and the parameter that holds it.

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ._graph import Level, Node, needed
+from ._interleave import interleaved
 
 # Skipping fewer operations than this would not pay for the test.
 _SHORTEST_BRANCH = 24
@@ -31,17 +32,25 @@ class Write(NamedTuple):
     place: Any
     old: Node | None
 
+    def store(self) -> Node:
+        return _extra("store", self.value, self)
+
+
+def _extra(op: str, value: Node, data: Any = None) -> Node:
+    return Node(value.graph, op, (value,), value.dtype, data, Level.STEP)
+
 
 def segments(writes: list[Write], level: Level, length: int) -> list[Segment]:
     """All that `writes` need, in runs of about `length`, cut where few values are live.
 
-    Each write appears as a node whose op is "store". A call stands alone.
+    Each write appears as a node whose op is "store". A call stands alone, and leaves its
+    results in memory.
     """
     kept = {write.value for write in writes}
     nodes = needed(kept, level)[0]
     branches = _branches(nodes, kept)
     order = _branches_together(_depth_first(nodes, kept), branches)
-    order = _with_stores(order, writes, branches)
+    order = [node for node in _with_stores(order, writes, branches) if node.op != "result"]
     last_use = {arg: index for index, node in enumerate(order) for arg in node.args}
     change = np.zeros(len(order) + 2, int)
     for index, node in enumerate(order):
@@ -57,7 +66,9 @@ def segments(writes: list[Write], level: Level, length: int) -> list[Segment]:
             cuts.append(first + int(np.argmin(live[first : first + window])))
         cuts.append(end)
     return [
-        Segment(order[a:b], branches[order[a]].condition if order[a] in branches else None)
+        Segment(
+            interleaved(order[a:b]), branches[order[a]].condition if order[a] in branches else None
+        )
         for a, b in itertools.pairwise(cuts)
     ]
 
@@ -83,43 +94,62 @@ def _branches(nodes: list[Node], kept: Collection[Node]) -> dict[Node, _Branch]:
 
 
 def _branches_together(order: list[Node], branches: dict[Node, _Branch]) -> list[Node]:
-    waiting: dict[int, list[Node]] = defaultdict(list)
+    waiting: dict[_Branch, list[Node]] = defaultdict(list)
     placed: list[Node] = []
     for node in order:
         if node in branches:
-            waiting[branches[node].identity].append(node)
+            waiting[branches[node]].append(node)
+        elif node.op == "select":
+            placed += [*waiting.pop(_Branch(node.args[0], node.data), []), node]
         else:
-            placed += [*waiting.pop(node.data, []), node] if node.op == "select" else [node]
+            placed.append(node)
     return placed
 
 
-def _with_stores(order: list[Node], writes: list[Write], branches: Collection[Node]) -> list[Node]:
-    """Store each value as soon as it exists and the one it replaces has been read."""
+def _with_stores(
+    order: list[Node], writes: list[Write], branches: dict[Node, _Branch]
+) -> list[Node]:
+    """Store each value as soon as it exists and the one it replaces has been read.
 
-    def extra(op: str, value: Node, data: Any = None) -> Node:
-        return Node(value.graph, op, (value,), value.dtype, data, Level.STEP)
-
+    A store that changes nothing outside a branch joins `branches`.
+    """
     # An input that only moves to another cell is copied first, before its own is overwritten.
     replaced = {write.old for write in writes}
-    copies = {w.value: extra("copy", w.value) for w in writes if w.value in replaced}
+    copies = {w.value: _extra("copy", w.value) for w in writes if w.value in replaced}
+    # A choice between a cell's old value and a new one waits for its store, to save a copy.
+    uses = Counter([arg for node in order for arg in node.args] + [w.value for w in writes])
+    updates = {
+        value
+        for value, _, old in writes
+        if value.op == "select" and value.args[2] is old and uses[value] == 1
+        if not any(arg in replaced for arg in value.args[:2])
+    }
     order = [*copies.values(), *order]
     made = {node: index for index, node in enumerate(order)}
     read: dict[Node | None, int] = {
-        arg: index for index, node in enumerate(order) for arg in node.args
+        arg: index for index, node in enumerate(order) for arg in node.args if node not in updates
     }
+    ends = {branches[node]: index for index, node in enumerate(order) if node in branches}
     due: dict[int, list[Node]] = defaultdict(list)
-    for value, place, old in writes:
-        value = copies.get(value, value)
-        due[max(made.get(value, -1), read.get(old, -1))].append(extra("store", value, place))
+    within: dict[int, list[Node]] = defaultdict(list)
+    for write in writes:
+        value, unread = copies.get(write.value, write.value), read.get(write.old, -1)
+        nodes = [value] * (value in updates) + [write._replace(value=value).store()]
+        branch = _Branch(value.args[0], value.data) if value in updates else None
+        if branch in ends and max(unread, *(made.get(a, -1) for a in value.args)) <= ends[branch]:
+            within[ends[branch]] += nodes
+            branches.update(dict.fromkeys(nodes, branch))
+        else:
+            due[max(made.get(value, -1), unread)] += nodes
 
     placed, waiting = due[-1], []
     for index, node in enumerate(order):
-        placed.append(node)
+        placed += [node] * (node not in updates) + within[index]
         waiting += due[index]
-        if node not in branches and node.op != "call":
+        if node in updates or (node not in branches and node.op != "call"):
             placed += waiting
             waiting = []
-    return placed
+    return placed + waiting
 
 
 def _depth_first(nodes: list[Node], kept: Collection[Node]) -> list[Node]:

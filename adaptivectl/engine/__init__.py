@@ -1,11 +1,11 @@
 """Integrates batches of ODEs. Knows nothing about control."""
 
 from ._batch import Batch, Engine, Execution, Precision, Progress
-from ._cubic import Cubic
+from ._cubic import Cubic, may_exceed
 from ._diffrax import solve
 from ._supervision import Accuracy, is_traced, positive_scalar
 from ._switches import Watched
-from ._system import Ending, Reason, Span, System, choose, greater, lesser
+from ._system import Ending, Reason, Span, System, choose, choose_lazily, greater, lesser
 
 __all__ = [
     "Accuracy",
@@ -21,9 +21,11 @@ __all__ = [
     "System",
     "Watched",
     "choose",
+    "choose_lazily",
     "greater",
     "is_traced",
     "lesser",
+    "may_exceed",
     "positive_scalar",
     "solve",
 ]

@@ -1,6 +1,7 @@
 """A signal across one step, so that peaks and crossings need not fall on a step's ends."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -74,3 +75,12 @@ class Cubic(NamedTuple):
             improved = root - self(root) / jnp.where(slope == 0, 1.0, slope)
             root = jnp.where(jnp.abs(improved - root) <= below - above, improved, root)
         return root
+
+
+def may_exceed(outline: Sequence[Array], level: Array | float) -> Array:
+    """Whether any element of a signal with these values on a step's outline may pass `level`.
+
+    A cubic through four evenly spaced values passes the highest by under a third of their range.
+    """
+    high, low = functools.reduce(greater, outline), functools.reduce(lesser, outline)
+    return ~(high + 0.5 * (high - low) <= level).all()

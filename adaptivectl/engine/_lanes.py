@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PyTree
 
@@ -21,6 +22,8 @@ _SAFETY = 0.93
 _GAIN_ON_ERROR = 0.9
 _GAIN_ON_LAST_ERROR = 0.25
 _LOG2_SHRINK, _LOG2_GROW = -2.5, 3.0
+# A far smaller error, as in the first few steps, says nothing about the trend.
+_LOG2_LEAST_LAST_ERROR = -10.0
 
 # Most runs end sooner than this, and are spared the test for stiffness.
 _STEPS_UNEXAMINED = 1000
@@ -87,7 +90,7 @@ class Lanes(eqx.Module):
         size, speed = (self.accuracy.mean_square(v, point.y, point.y) for v in (point.y, rate))
         step = 0.01 * jnp.sqrt(greater(size, 1e4) / speed)
         step = jnp.clip(step, 1e-12 * system.t1, 1e-3 * system.t1)
-        return _Lane(position, tangents, step, jnp.float32(0), t, Watch.start(reason, t.dtype))
+        return _Lane(position, tangents, step, t, t, Watch.start(reason, t.dtype))
 
     def step(self, row: Array, lane: _Lane) -> _Lane:
         def advance(row: Array, position: _Position) -> tuple[_Position, Array, Array]:
@@ -100,7 +103,7 @@ class Lanes(eqx.Module):
                 rate = field(t, point.y)
             t_next = lesser(t + lane.step, leg.end)
             attempt = self.method.attempt(field, t, t_next - t, point.y, rate)
-            point = leg.conclude(point, t, t_next, attempt.y, attempt.dense)
+            point = leg.conclude(point, t, t_next, attempt.y, attempt.dense, (rate, attempt.rate))
             rate = rate if self.system.has_breaks else attempt.rate
             return _Position(t_next, point, rate), attempt.error, attempt.stiff
 
@@ -114,19 +117,23 @@ class Lanes(eqx.Module):
             )
             error = jnp.maximum(error, drift.max())
 
-        examined = lane.watch.steps >= _STEPS_UNEXAMINED
-        stiff = jax.lax.cond(examined, lambda: stiff, lambda: False)
-        stiff = jnp.where(stiff, min(1.0, _STIFF_STATES / old.rate.size) ** 2, 0)
-
         system, tried, accepted = self.system.bind(row), new.t - old.t, error <= 1
         position, tangents = choose(accepted, (new, tangents), (old, lane.tangents))
         step, log_error = self._next_step(lane, tried, error)
-        verdict = system.check(self._unravel(position.point.y), position.point.tally)
+        verdict = system.check(self._unravel(new.point.y), position.point.tally)
+        verdict = jnp.where(accepted, verdict, 0)
         watch, step = lane.watch.after_step(
             self.accuracy, t=position.t, t1=system.t1, error=error, next_step=step, verdict=verdict
         )
-        excess = lane.stiff_steps + stiff - tried * (_STIFF_STEPS_FOR_WHOLE_RUN / system.t1)
-        return _Lane(position, tangents, step, log_error, greater(excess, 0.0), watch)
+
+        def count_stiff() -> Array:
+            weight = jnp.where(stiff, min(1.0, _STIFF_STATES / old.rate.size) ** 2, 0)
+            allowed = tried * (_STIFF_STEPS_FOR_WHOLE_RUN / system.t1)
+            return greater(lane.stiff_steps + weight - allowed, 0.0)
+
+        examined = lane.watch.steps >= _STEPS_UNEXAMINED
+        stiff_steps = jax.lax.cond(examined, count_stiff, lambda: lane.stiff_steps)
+        return _Lane(position, tangents, step, log_error, stiff_steps, watch)
 
     def done(self, row: Array, lane: _Lane) -> Array:
         arrived = lane.position.t >= self.system.bind(row).t1
@@ -158,7 +165,7 @@ class Lanes(eqx.Module):
 
     def _next_step(self, lane: _Lane, tried: Array, error: Array) -> tuple[Array, Array]:
         accepted = error <= 1
-        log_error = _rough_log2(greater(lesser(error, 1e30), 1e-12))
+        log_error = _rough_log2(greater(1e-12, error))  # NaN gives a large number
         per_order = 0.5 / self.method.error_order  # a half, because the error is squared
         exponent = jnp.where(
             accepted,
@@ -167,12 +174,12 @@ class Lanes(eqx.Module):
         )
         exponent = lesser(greater(exponent, _LOG2_SHRINK), _LOG2_GROW)
         # Rounding in time can lengthen a tiny step, and must not undo its shrinking.
-        step = lesser(tried, lane.step) * (_SAFETY * _rough_exp2(exponent)).astype(tried.dtype)
+        step = _SAFETY * lesser(tried, lane.step) * _rough_exp2(exponent)
         if self.system.has_breaks:
             # A step cut short by a break says little about the next one.
             cut_short = accepted & (tried < 0.99 * lane.step)
             step = jnp.where(cut_short, greater(step, lane.step), step)
-        return step, jnp.where(accepted, log_error, lane.log_error)
+        return step, jnp.where(accepted, greater(log_error, _LOG2_LEAST_LAST_ERROR), lane.log_error)
 
     def _scale(self, row: Array) -> Array:
         """Derivatives are taken per relative change, so that their tolerance has no units."""
@@ -195,15 +202,22 @@ def _initial(system: System) -> tuple[PyTree, PyTree]:
     return system.initial()
 
 
-# Read as an integer, a float32 is a piecewise linear logarithm. That is enough for a step size.
-_MANTISSA, _BIAS = 2.0**23, 127.0
+def _float_format(x: Array) -> tuple[int, float, Any]:
+    """How many bits come before the mantissa, a number whose mantissa is the exponent's bias in
+    fixed point, and the unsigned type of the same size.
+    """
+    limits = jnp.finfo(x.dtype)
+    leading = limits.bits - limits.nmant
+    return leading, 2.0**leading + limits.maxexp - 1, jnp.dtype(f"uint{limits.bits}")
 
 
 def _rough_log2(x: Array) -> Array:
-    bits = jax.lax.bitcast_convert_type(x.astype(jnp.float32), jnp.int32)
-    return bits.astype(jnp.float32) * (1 / _MANTISSA) - _BIAS
+    """Read in fixed point, a float is a piecewise linear logarithm: enough for a step size."""
+    leading, offset, unsigned = _float_format(x)
+    exponent = np.array(2**leading, x.dtype).view(unsigned)
+    return ((x.view(unsigned) >> leading) | exponent).view(x.dtype) - offset
 
 
 def _rough_exp2(x: Array) -> Array:
-    bits = (x * _MANTISSA + _BIAS * _MANTISSA).astype(jnp.int32)
-    return jax.lax.bitcast_convert_type(bits, jnp.float32)
+    leading, offset, unsigned = _float_format(x)
+    return ((x + offset).view(unsigned) << leading).view(x.dtype)

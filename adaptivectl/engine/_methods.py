@@ -56,12 +56,12 @@ class RungeKutta(eqx.Module):
 
     def attempt(self, field: Field, t: Array, step: Array, y: Array, rate: Array) -> Attempt:
         tableau: Any = self.solver.tableau
-        stages, rates = [y], [rate]
+        rates = [rate]
         for node, weights in zip(tableau.c, tableau.a_lower, strict=True):
-            stages.append(combine(weights, rates, y, step))
-            rates.append(field(t + float(node) * step, stages[-1]))
+            stage = combine(weights, rates, y, step)
+            rates.append(field(t + float(node) * step, stage))
         if tableau.fsal:
-            y1, rate1 = stages[-1], rates[-1]
+            y1, rate1 = stage, rates[-1]
         else:
             y1 = combine(tableau.b_sol, rates, y, step)
             rate1 = field(t + step, y1)
@@ -73,8 +73,11 @@ class RungeKutta(eqx.Module):
 
         # The last two stages of the default tableau share their time, so their difference
         # measures the fastest eigenvalue (Hairer and Wanner, Solving ODEs II, section IV.2).
-        swing = step**2 * jnp.sum((rates[-1] - rates[-2]) ** 2)
-        stiff = swing > _STIFF_STEP**2 * jnp.sum((stages[-1] - stages[-2]) ** 2)
+        # Their gap comes from the rates, which are kept in any case.
+        last, before = tableau.a_lower[-1], np.zeros(len(rates) - 1)
+        before[:-1] = tableau.a_lower[-2] if len(rates) > 2 else 0
+        gap = combine(last - before, rates[:-1])
+        stiff = jnp.sum((rates[-1] - rates[-2]) ** 2) > _STIFF_STEP**2 * jnp.sum(gap**2)
         return Attempt(y1, combine(tableau.b_error, rates, scale=step), rate1, dense, stiff)
 
 

@@ -2,7 +2,7 @@
 
 import abc
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 import equinox as eqx
@@ -46,11 +46,15 @@ _DESCRIPTIONS = {
 
 
 class Span(NamedTuple):
-    """One accepted step. `at(fraction)` gives the time and the state within it."""
+    """One accepted step. `at(fraction)` gives the time and the state within it.
+
+    `outline` is cheaper: four times and states, from end to end, that roughly enclose the path.
+    """
 
     t0: Array
     t1: Array
     at: Callable[[Array | float], tuple[Array, PyTree]]
+    outline: Sequence[tuple[Array, PyTree]]
     memory: PyTree
 
 
@@ -158,9 +162,18 @@ class Leg(NamedTuple):
         return ravel_pytree(self.system.field(self.inside(t), self.unravel(y), self.memory))[0]
 
     def conclude(
-        self, point: Point, t0: Array, t1: Array, y1: Array, dense: Callable[[Any], Array]
+        self,
+        point: Point,
+        t0: Array,
+        t1: Array,
+        y1: Array,
+        dense: Callable[[Any], Array],
+        rates: tuple[Array, Array] | None = None,
     ) -> Point:
-        """The point after a step from `t0` to `t1`, whose states `dense` interpolates."""
+        """The point after a step from `t0` to `t1`, whose states `dense` interpolates.
+
+        The `rates` at its two ends, if known, give the outline at little cost.
+        """
 
         def at(fraction: Array | float) -> tuple[Array, PyTree]:
             if isinstance(fraction, float) and fraction in (0, 1):
@@ -169,7 +182,16 @@ class Leg(NamedTuple):
                 t, y = t0 + fraction * (t1 - t0), dense(fraction)
             return self.inside(t), self.unravel(y)
 
-        tally = self.system.observe(point.tally, Span(t0, t1, at, self.memory))
+        if rates is None:
+            inner = [at(1 / 3), at(2 / 3)]
+        else:  # a cubic stays within the hull of its Bezier points
+            third = (1 / 3) * (t1 - t0)
+            inner = [
+                (t0 + third, self.unravel(point.y + third * rates[0])),
+                (t0 + (2 / 3) * (t1 - t0), self.unravel(y1 - third * rates[1])),
+            ]
+        span = Span(t0, t1, at, [at(0.0), *inner, at(1.0)], self.memory)
+        tally = self.system.observe(point.tally, span)
         if not self.system.has_breaks:
             return Point(y1, self.memory, tally)
         y, memory = self.system.cross_break(t1, self.unravel(y1), self.memory)
@@ -188,7 +210,7 @@ def lesser(a: Array, b: Array | float) -> Array:
     return jnp.where(a < b, a, b)
 
 
-def greater(a: Array, b: Array | float) -> Array:
+def greater(a: Array | float, b: Array | float) -> Array:
     """See `lesser`."""
     return jnp.where(a > b, a, b)
 
@@ -196,3 +218,8 @@ def greater(a: Array, b: Array | float) -> Array:
 def choose(condition: Array, yes: Tree, no: Tree) -> Tree:
     """`where`, on whole pytrees."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), yes, no)
+
+
+def choose_lazily(condition: Array, yes: Tree, no: Tree) -> Tree:
+    """`choose`, where native code skips the work for `yes` while no lane needs it."""
+    return jax.lax.cond(condition, lambda: yes, lambda: no)

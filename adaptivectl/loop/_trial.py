@@ -13,7 +13,7 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PyTree
 
-from ..engine import Cubic, Ending, Reason, Span, System
+from ..engine import Cubic, Ending, Reason, Span, System, choose_lazily, greater, may_exceed
 from ._closed_loop import ClosedLoop
 from ._dynamics import Dynamics, Held, State
 from ._metric import Crossing, Interval, Metric
@@ -62,7 +62,10 @@ class _Flow(NamedTuple):
 
 
 class _Tally(NamedTuple):
-    outside: Crossing
+    """The error was last outside the tolerance at the end of a step, or within `crossing`."""
+
+    last_outside: Array
+    crossing: Crossing
     least_margin: Array
     metrics: dict[str, PyTree]
 
@@ -150,19 +153,29 @@ class Trial(System):
     def start_tally(self, y: _Flow, memory: Held | None) -> _Tally:
         now = self.sample(jnp.zeros_like(self.t1), y, memory)
         tallies = {name: metric.start(now) for name, metric in self.metrics.items()}
-        return _Tally(Crossing.none(now.t, now.t), self._margins(now), tallies)
+        return _Tally(now.t, Crossing.none(now.t, now.t), self._margins(now), tallies)
 
     def observe(self, tally: _Tally, span: Span) -> _Tally:
         step = Interval(
             span.t0, span.t1, _remembered(lambda f: self.sample(*span.at(f), span.memory))
         )
-        square = Cubic.through(lambda fraction: jnp.sum(step.at(fraction)["error"] ** 2))
-        outside = tally.outside.keep_last(square.shifted(-(self.tolerance**2)), step)
-        margin = tally.least_margin
-        if margin.size:
-            margin = -Cubic.through(lambda fraction: -self._margins(step.at(fraction))).highest()
         tallies = {n: m.observe(tally.metrics[n], step, self.t1) for n, m in self.metrics.items()}
-        return _Tally(*jax.lax.stop_gradient((outside, margin)), tallies)
+        return self._watched(tally, span, step)._replace(metrics=tallies)
+
+    def _watched(self, tally: _Tally, span: Span, step: Interval) -> _Tally:
+        """Only a step whose outline comes near the tolerance, or a limit, is looked into."""
+        outline = jax.lax.stop_gradient([self.sample(*at, span.memory) for at in span.outline])
+        squares, allowed = [_square_error(now) for now in outline], self.tolerance**2
+        ends_inside = squares[-1] <= allowed
+        near = ends_inside & may_exceed(squares, allowed)
+        near |= may_exceed([-self._margins(now) for now in outline], 0.0)
+
+        square = Cubic.through(lambda fraction: _square_error(step.at(fraction)))
+        excess = Cubic.through(lambda fraction: -self._margins(step.at(fraction)))
+        found = tally.crossing.keep_last(square.shifted(-allowed), step), -excess.highest()
+        crossing, margin = choose_lazily(near, found, (tally.crossing, tally.least_margin))
+        last_outside = jnp.where(ends_inside, tally.last_outside, span.t1)
+        return jax.lax.stop_gradient(_Tally(last_outside, crossing, margin, {}))
 
     def _margins(self, now: Snapshot) -> Array:
         return jnp.ravel(jnp.asarray(self.loop.plant.limits(now.t, now.x), float))
@@ -175,7 +188,7 @@ class Trial(System):
 
     def report(self, ending: Ending) -> dict[str, Any]:
         reason, tally = ending.reason, ending.tally
-        settled = jax.lax.stop_gradient(tally.outside).last_time()
+        settled = jax.lax.stop_gradient(greater(tally.last_outside, tally.crossing.last_time()))
         outcome = jnp.where(settled <= _SETTLED_BY * self.t1, Outcome.CONVERGED, Outcome.UNDECIDED)
         outcome = jnp.where(reason == Reason.NONE, outcome, Outcome.FAILED)
         diverged = (reason == Reason.ESCAPED) | (reason == Reason.LIMIT)
@@ -196,6 +209,10 @@ class Trial(System):
 @eqx.filter_jit  # so that the user's model is traced once, however often a step looks at it
 def _evaluate(dynamics: Dynamics, t: Array, state: State, held: Held | None) -> Any:
     return dynamics.evaluate(t, state, held)
+
+
+def _square_error(now: Snapshot) -> Array:
+    return jnp.sum(now["error"] ** 2)
 
 
 @jax.custom_jvp
