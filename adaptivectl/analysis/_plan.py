@@ -10,7 +10,7 @@ import numpy as np
 
 from .._errors import InputError, numbers, unknown
 from ..engine import is_traced, positive_scalar
-from ..loop import ClosedLoop, Column, Dynamics, Metric, Trial, parameter, parameter_paths
+from ..loop import ClosedLoop, Column, Dynamics, Metric, Trial, parameter, parameter_paths, revision
 from ._starts import Points, Starts, axis
 
 _ESCAPE_FACTOR = 1000
@@ -67,14 +67,16 @@ def make_trial(
     tolerance: Any,
     escape: Any,
 ) -> Trial:
+    metrics = checked_metrics(metrics)
     return Trial(
         loop,
-        {},
+        metrics,
         positive_scalar("t1", t1),
         positive_scalar("tolerance", tolerance),
         positive_scalar("escape", escape, finite=False),
         tuple(columns),
-    ).measuring(checked_metrics(metrics))
+        revision=revision(loop, metrics),
+    )
 
 
 def as_starts(loop: ClosedLoop, starts: Any) -> Starts:
@@ -93,6 +95,12 @@ def as_starts(loop: ClosedLoop, starts: Any) -> Starts:
             f"one row, with a column for each of {tuple(names)}."
         )
     return Points(dict(zip(names, array.T, strict=True)))
+
+
+def _changed(loop: ClosedLoop, values: Mapping[str, np.ndarray]) -> ClosedLoop:
+    """As `with_parameters`, without checking again the values that the loop already has."""
+    new = {p: v for p, v in values.items() if not np.array_equal(parameter(loop, p), v)}
+    return loop.with_parameters(new) if new else loop
 
 
 class Plan:
@@ -129,8 +137,8 @@ class Plan:
         swept = {c.name: values[c.name] for c in self.columns if c.kind == "parameter"}
         if not swept:
             return loop
-        low = loop.with_parameters({path: v.min(axis=0) for path, v in swept.items()})
-        high = low.with_parameters({path: v.max(axis=0) for path, v in swept.items()})
+        low = _changed(loop, {path: v.min(axis=0) for path, v in swept.items()})
+        high = _changed(low, {path: v.max(axis=0) for path, v in swept.items()})
         return low.reserving(high.hardware.delay, low.hardware.sample_time)
 
     @property

@@ -11,12 +11,14 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PyTree
+from jaxtyping import Array
 
 from ..compiler import Kernel
 from ._diffrax import solve
 from ._lanes import LaneResult, Lanes
 from ._system import choose
+
+Arrays = list[np.ndarray]
 
 _STEPS_BETWEEN_REFILLS = 24
 
@@ -31,7 +33,9 @@ class Work(NamedTuple):
 
 
 class Backend(Protocol):
-    def launch(self, arrays: PyTree, rows: np.ndarray, pool: Executor, threads: int) -> Work: ...
+    def launch(self, arrays: Arrays, rows: np.ndarray, pool: Executor, threads: int) -> Work:
+        """Start on `rows`, with these values for the arrays among the leaves of the lanes."""
+        ...
 
 
 class Native:
@@ -40,7 +44,7 @@ class Native:
     def __init__(self, lanes: Lanes, row: jax.ShapeDtypeStruct) -> None:
         self._kernel = Kernel(lanes, row)
 
-    def launch(self, arrays: PyTree, rows: np.ndarray, pool: Executor, threads: int) -> Work:
+    def launch(self, arrays: Arrays, rows: np.ndarray, pool: Executor, threads: int) -> Work:
         job = self._kernel.job(arrays, rows, threads)
         futures = [pool.submit(job.work) for _ in range(job.useful_threads)]
         return Work(futures, job.rows_done, job.results, job.stop)
@@ -60,11 +64,16 @@ class Xla:
         capacity: int,
         devices: Sequence[Any],
     ) -> None:
-        arrays, rest = eqx.partition(lanes, eqx.is_array)
+        numbers, rest = eqx.partition(lanes, eqx.is_array)
+        arrays, tree = jax.tree.flatten(numbers)
+
+        def run(arrays: Arrays, rows: Array, count: Array) -> LaneResult:
+            return program(eqx.combine(jax.tree.unflatten(tree, arrays), rest), rows, count)
+
         self._empty = np.zeros((capacity, *row.shape), row.dtype)
         # Some GPUs round the factors of a float32 product to 10 bits unless told otherwise.
         with jax.default_matmul_precision("highest"):
-            self.traced = jax.jit(lambda a, *rows: program(eqx.combine(a, rest), *rows))
+            self.traced = jax.jit(run)
             self._compiled = [
                 self.traced.lower(
                     *jax.device_put((arrays, self._empty, np.int32(0)), device)
@@ -73,7 +82,7 @@ class Xla:
             ]
         self._devices = devices
 
-    def launch(self, arrays: PyTree, rows: np.ndarray, pool: Executor, threads: int) -> Work:
+    def launch(self, arrays: Arrays, rows: np.ndarray, pool: Executor, threads: int) -> Work:
         workers = max(threads if self._devices[0].platform == "cpu" else 1, len(self._devices))
         size = min(len(self._empty), math.ceil(len(rows) / workers))
         pieces = [rows[first : first + size] for first in range(0, len(rows), size)]

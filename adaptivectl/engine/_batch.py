@@ -18,8 +18,6 @@ from .._errors import InputError, unknown, whole_number
 from ..compiler import Unsupported
 from ._backends import Backend, Native, Work, Xla, mapped_diffrax, refilled_lanes
 from ._lanes import LaneResult, Lanes
-from ._methods import Method, RungeKutta
-from ._rosenbrock import Rosenbrock
 from ._supervision import Accuracy
 from ._system import System
 
@@ -76,28 +74,33 @@ class Execution:
         return os.cpu_count() or 1
 
 
-class _Structure:
-    """Lanes that compare equal whenever the same compiled code serves both."""
+class _Problem:
+    """A system and its accuracy on the host, equal to any that the same compiled code serves."""
 
-    def __init__(self, lanes: Lanes) -> None:
-        self.lanes = lanes
-        leaves, tree = jax.tree.flatten(lanes)
-        self._key = (
-            tree,
-            *((v.shape, v.dtype) if eqx.is_array(v) else (type(v), v) for v in leaves),
-        )
+    def __init__(self, system: System, accuracy: Accuracy, precision: Precision) -> None:
+        leaves, self._tree = jax.tree.flatten((system, accuracy))
+        self._leaves = [_on_host(precision, leaf) for leaf in leaves]
+        self.arrays = list(filter(eqx.is_array, self._leaves))
+        kinds = ((v.shape, v.dtype) if eqx.is_array(v) else (type(v), v) for v in self._leaves)
+        self._key = (self._tree, *kinds)
+
+    def lanes(self, wrt: tuple[int, ...], implicit: bool) -> Lanes:
+        system, accuracy = jax.tree.unflatten(self._tree, self._leaves)
+        return Lanes(system, accuracy, wrt, implicit)
 
     def __hash__(self) -> int:
         return hash(self._key)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Structure) and self._key == other._key
+        return isinstance(other, _Problem) and self._key == other._key
 
 
 @functools.lru_cache(maxsize=64)
-def _compile(structure: _Structure, columns: int, execution: Execution) -> tuple[Backend, str, str]:
+def _compile(
+    problem: _Problem, columns: int, execution: Execution, wrt: tuple[int, ...], *, implicit: bool
+) -> tuple[Backend, str, str]:
     """A backend, the name of its path, and why that path was taken."""
-    lanes, engine, device = structure.lanes, execution.engine, execution.device
+    lanes, engine, device = problem.lanes(wrt, implicit), execution.engine, execution.device
     row = jax.ShapeDtypeStruct((columns,), execution.precision)
     solver = lanes.accuracy.solver
     why = f"engine={engine!r} was asked for"
@@ -143,26 +146,12 @@ class Batch:
         wrt: tuple[int, ...] = (),
     ) -> None:
         accuracy.check_attainable(execution.precision)
-        self._problem = jax.tree.map(
-            functools.partial(_on_host, execution.precision), (system, accuracy)
-        )
-        self._columns, self._execution, self._wrt = columns, execution, wrt
-        solver: Any = accuracy.solver or diffrax.Tsit5()
-        self._explicit, self.path, self.path_reason = self._launcher(
-            RungeKutta(solver), hands_over_stiff=accuracy.solver is None
-        )
+        problem = _Problem(system, accuracy, execution.precision)
+        self._arrays, self._threads = problem.arrays, execution.thread_count
+        anywhere = dataclasses.replace(execution, threads=None)
+        self._compile = functools.partial(_compile, problem, columns, anywhere, wrt)
+        self._explicit, self.path, self.path_reason = self._compile(implicit=False)
         self.stiff_rows = 0
-
-    def _launcher(self, method: Method, *, hands_over_stiff: bool) -> tuple[Any, str, str]:
-        system, accuracy = self._problem
-        lanes = Lanes(system, accuracy, method, self._wrt, hands_over_stiff)
-        execution = dataclasses.replace(self._execution, threads=None)
-        backend, path, why = _compile(_Structure(lanes), self._columns, execution)
-        return functools.partial(backend.launch, eqx.filter(lanes, eqx.is_array)), path, why
-
-    @functools.cached_property
-    def _implicit(self) -> Any:
-        return self._launcher(Rosenbrock(), hands_over_stiff=False)[0]
 
     def run(
         self,
@@ -188,23 +177,26 @@ class Batch:
     def _blocks(
         self, count: int, rows: Callable[[int, int], np.ndarray], progress: Progress
     ) -> Iterator[tuple[int, tuple[PyTree, PyTree]]]:
-        threads = self._execution.thread_count
         firsts = deque(range(0, count, _BLOCK_ROWS))
         pending: deque[tuple[int, np.ndarray, Work]] = deque()
-        with ThreadPoolExecutor(threads) as pool:
+        with ThreadPoolExecutor(self._threads) as pool:
+
+            def launch(backend: Backend, block: np.ndarray) -> Work:
+                return backend.launch(self._arrays, block, pool, self._threads)
+
             try:
                 while firsts or pending:
                     # One block is always queued, so that no thread waits for Python.
                     while firsts and len(pending) < 2:
                         first = firsts.popleft()
                         block = rows(first, min(first + _BLOCK_ROWS, count))
-                        pending.append((first, block, self._explicit(block, pool, threads)))
+                        pending.append((first, block, launch(self._explicit, block)))
                     first, block, work = pending[0]
                     result = _finish(work, lambda done: progress(first + done, count))  # noqa: B023
                     stiff = np.flatnonzero(result.too_stiff)
                     if stiff.size:
                         self.stiff_rows += stiff.size
-                        again = self._implicit(block[stiff], pool, threads)
+                        again = launch(self._compile(implicit=True)[0], block[stiff])
                         _assign(result, stiff, _finish(again, lambda done: None))
                     pending.popleft()
                     progress(first + len(block), count)

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import diffrax
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,8 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PyTree
 
 from ..compiler import subroutine
-from ._methods import Method
+from ._methods import Method, RungeKutta
+from ._rosenbrock import Rosenbrock
 from ._supervision import Accuracy, Watch
 from ._system import Ending, Leg, Point, Reason, System, choose, first_point, greater, lesser
 
@@ -63,14 +65,19 @@ class Lanes(eqx.Module):
     """The iteration that integrates each row's system.
 
     With `wrt`, the derivatives of every step with respect to those columns of the row are
-    carried along and held to the same tolerances as the state.
+    carried along and held to the same tolerances as the state. If no solver is given, a row that
+    turns out stiff ends early, to be run again by lanes that are `implicit`.
     """
 
     system: System
     accuracy: Accuracy
-    method: Method
     wrt: tuple[int, ...] = eqx.field(static=True)
-    hands_over_stiff: bool = eqx.field(static=True)
+    implicit: bool = eqx.field(static=True)
+
+    @property
+    def method(self) -> Method:
+        solver: Any = self.accuracy.solver or diffrax.Tsit5()
+        return Rosenbrock() if self.implicit else RungeKutta(solver)
 
     def start(self, row: Array) -> _Lane:
         def begin(row: Array, _: None) -> _Position:
@@ -155,7 +162,7 @@ class Lanes(eqx.Module):
         return LaneResult(values, derivatives, self._too_stiff(lane))
 
     def _too_stiff(self, lane: _Lane) -> Array:
-        if not self.hands_over_stiff:
+        if self.implicit or self.accuracy.solver is not None:
             return jnp.bool_(False)
         return lane.stiff_steps > _STIFF_STEPS_FREE
 

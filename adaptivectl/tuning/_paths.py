@@ -72,6 +72,8 @@ def plan_for(loop: ClosedLoop, starts: Any, wrt: Any) -> tuple[Plan, dict[str, n
 def check_apart(loop: ClosedLoop, paths: list[str], starts: Starts) -> None:
     """Refuse paths that share a number, with each other or with what the starts set."""
     varied = [name for name in starts.names if column_for(loop, name).kind == "parameter"]
+    if len(paths + varied) < 2:
+        return
     serials = numbered(loop)
     owners: dict[float, str] = {}
     for path in paths + varied:

@@ -98,8 +98,7 @@ def test_batched_programs_lower_for_cuda_without_host_calls(chain, kind):
     plan = Plan(chain.with_parameters(noisy if kind == "sampled" else {}), [0, 0, 0], None)
     trial = plan.trial({"cost": ac.metrics.itse("u")}, t1=1, tolerance=1e-3, escape=None)
     accuracy = Accuracy.checked(1e-6, 1e-8, None, None)
-    method = Rosenbrock() if kind == "stiff" else RungeKutta(diffrax.Tsit5())
-    lanes = Lanes(trial, accuracy, method, (0,) * (kind == "derivatives"), True)
+    lanes = Lanes(trial, accuracy, (0,) * (kind == "derivatives"), implicit=kind == "stiff")
     program = functools.partial(
         *((mapped_diffrax, True) if kind == "diffrax" else (refilled_lanes, 64))
     )
