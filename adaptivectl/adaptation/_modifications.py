@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from .._errors import InputError
-from ..loop import NonNegative, Part, Positive, Real, check_shape, is_traced
+from ..loop import NonNegative, Part, Positive, Real, check_shape, is_traced, length
 
 
 class Learning(NamedTuple):
@@ -91,7 +91,7 @@ class EModification(Modification):
 
     def apply(self, rate: Array, learning: Learning) -> Array:
         weights = learning.weights
-        leak = self._fitting("kappa", weights) * _norm(learning.error)
+        leak = self._fitting("kappa", weights) * length(learning.error)
         return rate - leak * (weights - self._fitting("centre", weights))
 
 
@@ -112,7 +112,7 @@ class DeadZone(Modification):
         for name in ("width", "ramp"):
             check_shape(f"DeadZone's {name}", getattr(self, name), ())
         width = jnp.where(self.width > 0, self.width, 1)
-        share = jnp.clip((_norm(learning.error) / width - 1) / self.ramp, 0, 1)
+        share = jnp.clip((length(learning.error) / width - 1) / self.ramp, 0, 1)
         return jnp.where(self.width > 0, share, 1) * rate
 
 
@@ -156,7 +156,7 @@ class Projection(Modification):
             lower, upper = self._fitting("lower", weights), self._fitting("upper", weights)
             room = jnp.where(rate > 0, upper - weights, weights - lower)
             return rate * jnp.clip(room / (self.layer * (upper - lower) / 2), 0, 1)
-        depth = jnp.clip(1 + (_norm(weights) / self.radius - 1) / self.layer, 0, 1)
+        depth = jnp.clip(1 + (length(weights) / self.radius - 1) / self.layer, 0, 1)
         # Scaled by the gain, since the Lyapunov function measures the weights by its inverse.
         normal = learning.gain * weights
         scale = jnp.sum(normal * weights)
@@ -167,8 +167,8 @@ class Projection(Modification):
         if self.radius is None:
             lower, upper = self._fitting("lower", weights), self._fitting("upper", weights)
             return jnp.clip(stepped, jnp.minimum(lower, weights), jnp.maximum(upper, weights))
-        reach = jnp.maximum(self.radius, _norm(weights))
-        return stepped * (reach / jnp.maximum(_norm(stepped), reach))
+        reach = jnp.maximum(self.radius, length(weights))
+        return stepped * (reach / jnp.maximum(length(stepped), reach))
 
 
 def modified_rate(
@@ -217,11 +217,3 @@ def _in_order(modifications: Any) -> list[Modification]:
             "[ac.adaptation.SigmaModification(0.1)]."
         )
     return sorted(modifications, key=lambda modification: modification.stage)
-
-
-def _norm(value: Array) -> Array:
-    """The Euclidean norm, with a finite derivative at zero, where the plain one's is NaN."""
-    if jnp.size(value) == 1:
-        return jnp.sum(jnp.abs(value))
-    square = jnp.sum(value**2)
-    return jnp.where(square > 0, jnp.sqrt(jnp.where(square > 0, square, 1)), 0)

@@ -6,6 +6,7 @@ from ._diffrax import solve
 from ._supervision import Accuracy, is_traced, positive_scalar
 from ._switches import Watched
 from ._system import Ending, Reason, Span, System, choose, choose_lazily, greater, lesser
+from ._ties import postponed, timing_leaves
 
 __all__ = [
     "Accuracy",
@@ -27,5 +28,7 @@ __all__ = [
     "lesser",
     "may_exceed",
     "positive_scalar",
+    "postponed",
     "solve",
+    "timing_leaves",
 ]

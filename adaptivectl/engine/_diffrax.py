@@ -14,6 +14,7 @@ from ._guard import Guarded
 from ._supervision import Accuracy, Watch
 from ._switches import refusing_jumps
 from ._system import Ending, Leg, Point, Reason, System, choose, first_point, greater, lesser
+from ._ties import timing_leaves, untied
 
 _CHECKPOINTS = 128
 
@@ -55,10 +56,23 @@ def _(primals: Any, tangents: Any, *, forward: bool, screened: bool) -> Any:
             system, tangents[0], lambda s: _solve(s, accuracy, None, False).report
         )
 
-    def guarded(system: System, accuracy: Accuracy, ts: Array | None) -> Solved:
-        return _solve(Guarded.along(system, tangents[0]), accuracy, ts, forward)
+    def pushed(system: System, *tangents: PyTree) -> Any:
+        def guarded(system: System, accuracy: Accuracy, ts: Array | None) -> Solved:
+            return _solve(Guarded.along(system, tangents[0]), accuracy, ts, forward)
 
-    return eqx.filter_jvp(guarded, (system, accuracy, ts), tangents)
+        return eqx.filter_jvp(guarded, (system, accuracy, ts), tangents)
+
+    timing, others = eqx.partition(tangents[0], timing_leaves(system))
+    solved, change = pushed(system, others, *tangents[1:])
+    if jax.tree.leaves(timing):
+        unmoved = jax.tree.map(lambda _: None, tangents[1:])
+        parts = change, pushed(untied(system, timing), timing, *unmoved)[1]
+        change = jax.tree.map(_sum, *parts, is_leaf=lambda tangent: tangent is None)
+    return solved, change
+
+
+def _sum(first: Array | None, second: Array | None) -> Array | None:
+    return second if first is None else first if second is None else first + second
 
 
 def _solve(system: System, accuracy: Accuracy, ts: Array | None, forward: bool) -> Solved:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from ._system import Ending, Span, System
+from ._system import Ending, Span, System, typical_size
 
 
 class Guarded(System):
@@ -106,7 +106,7 @@ def random_direction(tree: PyTree, chosen: PyTree = None) -> PyTree:
             return None
         shape = jnp.shape(leaf)
         noise = random.uniform(0.5, 1, shape) * random.choice([-1, 1], shape)
-        size = jnp.maximum(jnp.abs(jax.lax.stop_gradient(leaf)), 1e-2)
+        size = typical_size(leaf)
         return size * jnp.asarray(noise, size.dtype)
 
     entries = tree if chosen is None else chosen

@@ -16,7 +16,18 @@ from ..compiler import subroutine
 from ._methods import Method, RungeKutta
 from ._rosenbrock import Rosenbrock
 from ._supervision import Accuracy, Watch
-from ._system import Ending, Leg, Point, Reason, System, choose, first_point, greater, lesser
+from ._system import (
+    Ending,
+    Leg,
+    Point,
+    Reason,
+    System,
+    choose,
+    first_point,
+    greater,
+    lesser,
+    typical_size,
+)
 
 # A PI controller: unlike a plain I controller it does not keep overshooting the stability
 # limit, where a settled loop spends most of its run. Gains are divided by the error order.
@@ -191,7 +202,7 @@ class Lanes(eqx.Module):
     def _scale(self, row: Array) -> Array:
         """Derivatives are taken per relative change, so that their tolerance has no units."""
         values = jnp.stack([row[column] for column in self.wrt])
-        return jnp.where(values == 0, 1, greater(jnp.abs(values), 1e-2))
+        return jnp.where(values == 0, 1, typical_size(values))
 
     def _differentiate(
         self, function: Callable[[Array, Any], Any], row: Array, position: Any, tangents: Any

@@ -223,3 +223,8 @@ def choose(condition: Array, yes: Tree, no: Tree) -> Tree:
 def choose_lazily(condition: Array, yes: Tree, no: Tree) -> Tree:
     """`choose`, where native code skips the work for `yes` while no lane needs it."""
     return jax.lax.cond(condition, lambda: yes, lambda: no)
+
+
+def typical_size(number: Array) -> Array:
+    """What a change in a parameter is measured against: its size, unless that is near zero."""
+    return greater(jnp.abs(jax.lax.stop_gradient(number)), 1e-2)

@@ -6,6 +6,7 @@ from ._controller import Action, Controller
 from ._dynamics import Dynamics, State
 from ._hardware import Hardware
 from ._metric import Interval, Windowed
+from ._norm import length
 from ._parameters import parameter, parameter_paths, parameter_sign
 from ._part import NonNegative, Part, Positive, Real, check_shape, describe
 from ._plant import Plant
@@ -39,6 +40,7 @@ __all__ = [
     "describe",
     "is_installed",
     "is_traced",
+    "length",
     "parameter",
     "parameter_paths",
     "parameter_sign",

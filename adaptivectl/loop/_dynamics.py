@@ -157,34 +157,22 @@ class Dynamics(NamedTuple):
                 arrival = self._arrival_time(held.arrived)
                 due = jnp.where(_nudged(arrival) < due, arrival, due)
             if (jump := earliest(times)) is not None:
-                # On a tie the step ends with the jump, and `lateness` accounts for the sample.
+                # Within rounding of each other, one step ends on both.
                 return jnp.where(jump <= _nudged(due), jump, due)
             return due
         return earliest(times)
 
-    def lateness(self, t: Array, held: Held) -> tuple[Array, Array]:
-        """The times from `t` to the sample and to the arrival that are due then, if any.
-
-        They are zero to rounding, but their derivatives are not where two breaks coincide.
-        """
-        sample = arrival = held.sampled.number * self._period
-        if self.loop.hardware.delay is not None:
-            arrival = self._arrival_time(held.arrived)
-        first, second = (jnp.where(_nudged(t) >= due, due - t, 0) for due in (sample, arrival))
-        return first, second
-
-    def tick(self, t: Array, state: State, held: Held, lateness: Any = (0, 0)) -> Held:
+    def tick(self, t: Array, state: State, held: Held) -> Held:
         """Take the sample and the arrival that are due at `t`, if any."""
         hardware, now = self.loop.hardware, _nudged(t)
         due = now >= held.sampled.number * self._period
-        sampled = choose(due, self._sample(now + lateness[0], state.x, held.sampled), held.sampled)
+        sampled = choose(due, self._sample(now, state.x, held.sampled), held.sampled)
         command = sampled.queue[0]
         if hardware.delay is not None:
             arrival = self._arrival_time(held.arrived)
             due = (now >= arrival) & (held.arrived.number < sampled.number)
             age = (sampled.number - 1 - held.arrived.number).astype(jnp.int32)
             command = sampled.queue.at[age].get(mode="fill", wrap_negative_indices=False)
-        t = t + lateness[1]
         arrived = _Arrived(held.arrived.number + 1, command, t, self._position(t, held.arrived))
         return Held(sampled, choose(due, arrived, held.arrived))
 

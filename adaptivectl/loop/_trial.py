@@ -137,15 +137,7 @@ class Trial(System):
         return earliest([self.dynamics.next_break(t, memory), *edges])
 
     def cross_break(self, t: Array, y: _Flow, memory: Held | None) -> tuple[_Flow, Held | None]:
-        if memory is None:
-            return y, None
-        to_sample, to_arrival = map(_as_zero, self.dynamics.lateness(t, memory))
-        to_arrival = jnp.where(t < self.t1, to_arrival, 0)  # any later, and it is after the end
-        before = self.field(t, y, memory)
-        seen = _moved(y.state, before.state, to_sample)
-        held = self.dynamics.tick(t, seen, memory, (to_sample, to_arrival))
-        change = jax.tree.map(jnp.subtract, before, self.field(t, y, held))
-        return _moved(y, change, to_arrival), held
+        return y, None if memory is None else self.dynamics.tick(t, y.state, memory)
 
     def sample(self, t: Array, y: _Flow, memory: Held | None) -> Snapshot:
         return _evaluate(self.dynamics, t, y.state, memory)[1]
@@ -213,27 +205,6 @@ def _evaluate(dynamics: Dynamics, t: Array, state: State, held: Held | None) -> 
 
 def _square_error(now: Snapshot) -> Array:
     return jnp.sum(now["error"] ** 2)
-
-
-@jax.custom_jvp
-def _as_zero(time: Array) -> Array:
-    """Exactly zero, with the derivative of `time`."""
-    return jnp.zeros_like(time)
-
-
-_as_zero.defjvp(lambda times, changes: (_as_zero(*times), changes[0]))
-
-
-@jax.custom_jvp
-def _moved(y: PyTree, rate: PyTree, time: Array) -> PyTree:
-    """y + rate * time, for a time of zero. Only a derivative has to work out the rate."""
-    return y
-
-
-@_moved.defjvp
-def _(primals: Any, tangents: Any) -> Any:
-    (y, rate, _), (change, _, time) = primals, tangents
-    return y, jax.tree.map(lambda d, r: d + r * time, change, rate)
 
 
 def _remembered(at: Callable[[Any], Snapshot]) -> Callable[[Any], Snapshot]:

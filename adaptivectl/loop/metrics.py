@@ -17,6 +17,7 @@ from jaxtyping import Array, PyTree
 from .._errors import InputError
 from ..engine import Cubic, greater, lesser
 from ._metric import Crossing, Interval, Metric, Windowed
+from ._norm import length
 from ._part import Positive, Real, check_shape
 from ._snapshot import Snapshot
 
@@ -48,17 +49,11 @@ def _read(signal: Signal, now: Snapshot) -> Array:
     return jnp.asarray(now[signal] if isinstance(signal, str) else signal(now), float)
 
 
-def _length(vector: Array) -> Array:
-    """The Euclidean norm, with a gradient of zero at zero."""
-    square = jnp.sum(vector**2)
-    return jnp.where(square == 0, 0, jnp.sqrt(jnp.where(square == 0, 1, square)))
-
-
 class _Norm(eqx.Module):
     signal: Signal = eqx.field(static=True)
 
     def __call__(self, now: Snapshot) -> Array:
-        return _length(_read(self.signal, now))
+        return length(_read(self.signal, now))
 
 
 class _OfSignal(Metric):
@@ -90,7 +85,7 @@ class IntegralOfSize(_OfSignal):
     time_weighted: bool
 
     def integrand(self, now: Snapshot, t1: Array) -> PyTree:
-        size = jnp.sum(self.read(now) ** 2) if self.squared else _length(self.read(now))
+        size = jnp.sum(self.read(now) ** 2) if self.squared else length(self.read(now))
         return now.t * size if self.time_weighted else size
 
     def value(self, integral: PyTree, tally: PyTree) -> Array:

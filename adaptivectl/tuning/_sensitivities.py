@@ -14,8 +14,8 @@ from jaxtyping import Array, Float, PyTree
 
 from .._errors import InputError, unknown
 from ..analysis import Options, Plan, Sweep
-from ..engine import Accuracy, Batch, Progress, Reason, Watched, solve
-from ..loop import Metric, Trial
+from ..engine import Accuracy, Batch, Progress, Reason, Watched, postponed, solve, timing_leaves
+from ..loop import Metric, Trial, parameter
 
 Mode = Literal["auto", "forward", "reverse"]
 Rows = Callable[[int, int], np.ndarray]
@@ -98,6 +98,7 @@ class Sensitivities:
         self._names = tuple(metrics)
         forward = self._wrt if self.mode == "forward" else ()
         self.sweep = Sweep(plan, t1, metrics, options, forward)
+        self._timing = np.flatnonzero(_timing_columns(self.sweep.trial)[list(forward)])
 
     def refuse_jumps(self, count: int, rows: Rows) -> None:
         """Raise `InputError` if a run crosses a jump that its derivative would miss."""
@@ -108,6 +109,20 @@ class Sensitivities:
             watched.refuse_jumps(batch.run(count, rows)[0], sweep.plan.count)
 
     def run(self, count: int, rows: Rows, progress: Progress | None = None) -> Measured:
+        measured = self._measure(count, rows, progress)
+        if self._timing.size:  # where breaks coincide, only an untied run shows each one's effect
+            columns = np.array(self._wrt)[self._timing]
+
+            def untied(first: int, last: int) -> np.ndarray:
+                block = rows(first, last).astype(self.sweep.execution.precision)
+                block[:, columns] = postponed(block[:, columns])
+                return block
+
+            slopes = self._measure(count, untied, None).slopes
+            measured.slopes[..., self._timing] = slopes[..., self._timing]
+        return measured
+
+    def _measure(self, count: int, rows: Rows, progress: Progress | None) -> Measured:
         run = self.sweep.batch.run if self.mode == "forward" else self._reverse
         report, derivatives = run(count, rows, progress)
         values = stacked(report["metrics"], self._names, (count,), np)
@@ -144,6 +159,18 @@ class Sensitivities:
                 if progress is not None:
                     progress(min(len(pieces) * size, count), count)
         return jax.tree.map(lambda *parts: np.concatenate(parts), *pieces)
+
+
+def _timing_columns(trial: Trial) -> np.ndarray:
+    """For each number in a row, whether the time of a break depends on it."""
+    marks = timing_leaves(trial).loop
+    if not any(jax.tree.leaves(marks)):
+        return np.zeros(sum(column.size for column in trial.columns), bool)
+    spread = jax.tree.map(
+        lambda leaf, mark: np.full(np.shape(leaf), float(mark)), trial.loop, marks
+    )
+    flags = [c.kind == "parameter" and np.any(parameter(spread, c.name)) for c in trial.columns]
+    return np.repeat(flags, [column.size for column in trial.columns])
 
 
 def stacked(metrics: Mapping[str, Any], names: Any, runs: tuple[int, ...], xp: Any) -> Any:
