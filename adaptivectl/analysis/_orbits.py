@@ -11,7 +11,7 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PyTree
 
-from ..engine import Cubic, choose, greater
+from ..engine import Quintic, choose, greater
 from ..loop import Interval, Metric, Part, Positive, Snapshot
 
 # Outlines are taken between these shares of the run, and compared.
@@ -99,12 +99,12 @@ class Outline(Metric):
         return tuple(jnp.full_like(jnp.tile(self._project(now), 2), -jnp.inf) for _ in _WINDOWS)
 
     def observe(self, tally: PyTree, step: Interval, t1: Array) -> PyTree:
-        # As an angle grows its tolerance loosens, until one cubic cannot follow a step's turn.
+        # As an angle grows its tolerance loosens, until one curve cannot follow a step's turn.
         pieces = 2 if any(self.view.angles) else 1
 
         def within(piece: int) -> Array:
-            cubic = Cubic.through(lambda f: self._project(step.at((piece + f) / pieces)))
-            return jnp.concatenate([cubic.highest(), cubic.negated().highest()])
+            curve = Quintic.through(lambda f: self._project(step.at((piece + f) / pieces)))
+            return jnp.concatenate([curve.highest(), curve.negated().highest()])
 
         reach = functools.reduce(greater, map(within, range(pieces)))
         return tuple(
@@ -155,11 +155,11 @@ class Lap(Metric):
             return self.view(step.at(fraction)) - tally.origin
 
         # The orbit is back when it crosses the plane that it left by, at the same place.
-        ahead = Cubic.through(lambda fraction: jnp.sum(offset(fraction) * tally.heading))
+        ahead = Quintic.through(lambda fraction: jnp.sum(offset(fraction) * tally.heading))
         fraction = ahead.first_positive()
         farthest = greater(jnp.abs(offset(1.0)).max(), tally.farthest)
         near = jnp.abs(offset(fraction)) <= 2 * self.view.allowance(farthest, jnp.abs(tally.origin))
-        crossed = (step.t0 > tally.began) & (ahead.a <= 0) & (ahead(1.0) > 0)
+        crossed = (step.t0 > tally.began) & (ahead(0.0) <= 0) & (ahead(1.0) > 0)
         lap = step.t0 + fraction * (step.t1 - step.t0) - tally.began
         turns = jnp.round((step.at(fraction).x - tally.x) / (2 * jnp.pi))
         value = jnp.append(lap, jnp.where(np.array(self.view.angles), turns, 0))

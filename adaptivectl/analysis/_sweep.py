@@ -27,7 +27,8 @@ class Options(TypedDict, total=False):
     - `escape`: the state norm that counts as diverged. By default, 1000 times the larger of 1
       and the largest start.
     - `rtol`, `atol`: the solver's tolerances. Defaults 1e-6 and 1e-8.
-    - `solver`: a diffrax solver. By default Tsit5, with stiff runs moved to Rodas5P.
+    - `solver`: a diffrax solver. By default Verner's sixth-order pair (Tsit5 for sampled loops,
+      float32 and diffrax), with stiff runs moved to Rodas5P.
     - `max_steps`: a cap on each run's steps. By default a run goes on while it makes progress.
     - `engine`: "lanes" (the default) is native code where the model allows, and XLA otherwise.
       "native" and "xla" insist on one of those. "diffrax" is the reference.

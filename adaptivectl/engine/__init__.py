@@ -1,7 +1,7 @@
 """Integrates batches of ODEs. Knows nothing about control."""
 
 from ._batch import Batch, Engine, Execution, Precision, Progress
-from ._cubic import Cubic, may_exceed
+from ._curves import Quintic, may_exceed
 from ._diffrax import solve
 from ._supervision import Accuracy, is_traced, positive_scalar
 from ._switches import Watched
@@ -11,12 +11,12 @@ from ._ties import postponed, timing_leaves
 __all__ = [
     "Accuracy",
     "Batch",
-    "Cubic",
     "Ending",
     "Engine",
     "Execution",
     "Precision",
     "Progress",
+    "Quintic",
     "Reason",
     "Span",
     "System",

@@ -13,7 +13,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PyTree
 
 from ..compiler import subroutine
-from ._methods import Method, RungeKutta
+from ._methods import Method, from_diffrax
 from ._rosenbrock import Rosenbrock
 from ._supervision import Accuracy, Watch
 from ._system import (
@@ -28,6 +28,7 @@ from ._system import (
     lesser,
     typical_size,
 )
+from ._verner import VERNER
 
 # A PI controller: unlike a plain I controller it does not keep overshooting the stability
 # limit, where a settled loop spends most of its run. Gains are divided by the error order.
@@ -87,8 +88,15 @@ class Lanes(eqx.Module):
 
     @property
     def method(self) -> Method:
-        solver: Any = self.accuracy.solver or diffrax.Tsit5()
-        return Rosenbrock() if self.implicit else RungeKutta(solver)
+        if self.implicit:
+            return Rosenbrock()
+        solver: Any = self.accuracy.solver
+        # More stages gain nothing where samples set the step, and Verner's large coefficients
+        # cancel too many digits for float32.
+        sampled = eqx.filter_eval_shape(_initial, self.system)[1] is not None
+        if solver is None and not sampled and self.system.t1.dtype == jnp.float64:
+            return VERNER
+        return from_diffrax(solver or diffrax.Tsit5())
 
     def start(self, row: Array) -> _Lane:
         def begin(row: Array, _: None) -> _Position:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import diffrax
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,7 +13,7 @@ from jaxtyping import Array
 Field = Callable[[Array, Array], Array]
 
 _DENSE_DEGREE = 7
-# Accuracy alone keeps step * eigenvalue far below this; stability holds it near 3.5.
+# Accuracy alone keeps step * eigenvalue far below this; stability holds it at 3.5 or more.
 _STIFF_STEP = 2.0
 
 
@@ -45,47 +44,55 @@ def combine(weights: Any, vectors: Sequence[Array], base: Any = 0.0, scale: Any 
     return functools.reduce(jnp.add, terms, base)
 
 
-class RungeKutta(eqx.Module):
-    """An explicit Runge-Kutta pair, read from the tableau of a diffrax solver."""
+class RungeKutta(NamedTuple):
+    """An explicit pair whose last stage is the new state, and so the first of the next step.
 
-    solver: diffrax.AbstractERK
+    The first stage has no entry in `nodes` and `stages`. `interpolant` has each stage's weight
+    within a step, as coefficients of f, f^2, ...
+    """
 
-    @property
-    def error_order(self) -> int:
-        return int(self.solver.error_order(diffrax.ODETerm(lambda t, y, args: y)))  # type: ignore[arg-type]
+    nodes: Sequence[float]
+    stages: Sequence[Any]
+    error_weights: np.ndarray
+    interpolant: np.ndarray
+    error_order: int
 
     def attempt(self, field: Field, t: Array, step: Array, y: Array, rate: Array) -> Attempt:
-        tableau: Any = self.solver.tableau
         rates = [rate]
-        for node, weights in zip(tableau.c, tableau.a_lower, strict=True):
+        for node, weights in zip(self.nodes, self.stages, strict=True):
             stage = combine(weights, rates, y, step)
             rates.append(field(t + float(node) * step, stage))
-        if tableau.fsal:
-            y1, rate1 = stage, rates[-1]
-        else:
-            y1 = combine(tableau.b_sol, rates, y, step)
-            rate1 = field(t + step, y1)
 
         def dense(fraction: Any) -> Array:
-            basis = _dense_weights(self.solver)
-            weights = [_horner(row, fraction) for row in basis]
-            return combine(weights, rates, y, step)
+            return combine([_horner(row, fraction) for row in self.interpolant], rates, y, step)
 
-        # The last two stages of the default tableau share their time, so their difference
-        # measures the fastest eigenvalue (Hairer and Wanner, Solving ODEs II, section IV.2).
-        # Their gap comes from the rates, which are kept in any case.
-        last, before = tableau.a_lower[-1], np.zeros(len(rates) - 1)
-        before[:-1] = tableau.a_lower[-2] if len(rates) > 2 else 0
-        gap = combine(last - before, rates[:-1])
+        # The last two stages of the default pairs share their time, so their difference measures
+        # the fastest eigenvalue (Hairer and Wanner, Solving ODEs II, section IV.2). It is worked
+        # out from the rates, which are kept in any case.
+        before, last = (np.pad(row, (0, len(rates) - len(row))) for row in self.stages[-2:])
+        gap = combine(last - before, rates)
         stiff = jnp.sum((rates[-1] - rates[-2]) ** 2) > _STIFF_STEP**2 * jnp.sum(gap**2)
-        return Attempt(y1, combine(tableau.b_error, rates, scale=step), rate1, dense, stiff)
+        error = combine(self.error_weights, rates, scale=step)
+        return Attempt(stage, error, rates[-1], dense, stiff)
+
+
+@functools.cache
+def from_diffrax(solver: diffrax.AbstractERK) -> RungeKutta:
+    """The pair in a diffrax solver's own tableau."""
+    tableau: Any = solver.tableau
+    nodes, stages, errors = tableau.c, tableau.a_lower, tableau.b_error
+    interpolant = _dense_weights(solver)
+    if not tableau.fsal:
+        nodes, stages, errors = (*nodes, 1), (*stages, tableau.b_sol), np.append(errors, 0)
+        interpolant = np.pad(interpolant, ((0, 1), (0, 0)))
+    order = solver.error_order(diffrax.ODETerm(lambda t, y, args: y))
+    return RungeKutta(nodes, stages, errors, interpolant, int(order))  # type: ignore[arg-type]
 
 
 def _horner(coefficients: np.ndarray, x: Any) -> Any:
     return functools.reduce(lambda total, c: (total + float(c)) * x, coefficients[::-1], 0.0)
 
 
-@functools.cache
 def _dense_weights(solver: diffrax.AbstractERK) -> np.ndarray:
     """Each stage's weight in the solver's interpolant, as coefficients of f, f^2, ..."""
     tableau: Any = solver.tableau

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from .._errors import InputError
-from ..engine import Cubic, choose, is_traced
+from ..engine import Quintic, choose, is_traced
 from ._part import NonNegative, Part, Real
 from ._snapshot import Snapshot
 from .waveforms import earliest, first_after
@@ -140,28 +140,28 @@ class Windowed(Metric):
 class Crossing(NamedTuple):
     """The step in which each element of a signal was last, or first, above zero.
 
-    Only that step's cubic is kept, so its root is found once, at the end.
+    Only that step's curve is kept, so its root is found once, at the end.
     """
 
-    cubic: Cubic
+    curve: Quintic
     t0: Array
     duration: Array
 
     @classmethod
     def none(cls, like: Array, t: Array) -> "Crossing":
         zero = jnp.zeros_like(like)
-        return cls(Cubic(zero - 1, zero, zero, zero), zero + t, zero)
+        return cls(Quintic.constant(zero - 1), zero + t, zero)
 
-    def keep_last(self, cubic: Cubic, step: Interval) -> "Crossing":
-        above = ~(cubic.highest() <= 0)  # NaN counts as above
-        return choose(above, Crossing(cubic, step.t0, step.t1 - step.t0), self)
+    def keep_last(self, curve: Quintic, step: Interval) -> "Crossing":
+        above = ~(curve.highest() <= 0)  # NaN counts as above
+        return choose(above, Crossing(curve, step.t0, step.t1 - step.t0), self)
 
-    def keep_first(self, cubic: Cubic, step: Interval) -> "Crossing":
-        return choose(self.duration > 0, self, self.keep_last(cubic, step))
+    def keep_first(self, curve: Quintic, step: Interval) -> "Crossing":
+        return choose(self.duration > 0, self, self.keep_last(curve, step))
 
     def last_time(self) -> Array:
-        return self.t0 + self.duration * self.cubic.last_positive()
+        return self.t0 + self.duration * self.curve.last_positive()
 
     def first_time(self) -> Array:
-        time = self.t0 + self.duration * self.cubic.first_positive()
+        time = self.t0 + self.duration * self.curve.first_positive()
         return jnp.where(self.duration > 0, time, jnp.nan)

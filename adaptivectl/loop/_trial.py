@@ -13,7 +13,7 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PyTree
 
-from ..engine import Cubic, Ending, Reason, Span, System, choose_lazily, greater, may_exceed
+from ..engine import Ending, Quintic, Reason, Span, System, choose_lazily, greater, may_exceed
 from ._closed_loop import ClosedLoop
 from ._dynamics import Dynamics, Held, State
 from ._metric import Crossing, Interval, Metric
@@ -162,9 +162,9 @@ class Trial(System):
         near = ends_inside & may_exceed(squares, allowed)
         near |= may_exceed([-self._margins(now) for now in outline], 0.0)
 
-        square = Cubic.through(lambda fraction: _square_error(step.at(fraction)))
-        excess = Cubic.through(lambda fraction: -self._margins(step.at(fraction)))
-        found = tally.crossing.keep_last(square.shifted(-allowed), step), -excess.highest()
+        outside = Quintic.through(lambda fraction: _square_error(step.at(fraction)) - allowed)
+        excess = Quintic.through(lambda fraction: -self._margins(step.at(fraction)))
+        found = tally.crossing.keep_last(outside, step), -excess.highest()
         crossing, margin = choose_lazily(near, found, (tally.crossing, tally.least_margin))
         last_outside = jnp.where(ends_inside, tally.last_outside, span.t1)
         return jax.lax.stop_gradient(_Tally(last_outside, crossing, margin, {}))

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from .._errors import InputError
-from ..engine import Cubic, greater, lesser
+from ..engine import Quintic, choose_lazily, greater, lesser, may_exceed
 from ._metric import Crossing, Interval, Metric, Windowed
 from ._norm import length
 from ._part import Positive, Real, check_shape
@@ -115,12 +115,17 @@ class Final(_OfSignal):
         return jnp.asarray(tally)
 
 
-def _highest(read: Callable[[Snapshot], Array], step: Interval) -> Array:
-    """The cubic only says where to look, so the result is a value that the signal really took."""
-    cubic = Cubic.through(lambda fraction: read(step.at(fraction)))
-    crests = cubic.crest()
-    best = crests[jnp.argmax(cubic(crests))]
-    return jnp.max(jnp.stack([read(step.at(f)) for f in (0.0, 1 / 3, 2 / 3, 1.0, best)]))
+def _raised(most: Array, read: Callable[[Snapshot], Array], step: Interval) -> Array:
+    """The highest of `most` and the signal in this step.
+
+    The curve only says where to look, so the result is a value that the signal really took.
+    """
+    seen = [read(step.at(fraction)) for fraction in (0.0, 1 / 3, 2 / 3, 1.0)]
+    curve = Quintic.through(lambda fraction: read(step.at(fraction)))
+    crests = curve.crest()
+    best = read(step.at(crests[jnp.argmax(curve(crests))]))
+    highest = jnp.maximum(most, jnp.max(jnp.stack([*seen, best])))
+    return choose_lazily(may_exceed(seen, most), highest, most)
 
 
 class Extreme(_OfSignal):
@@ -135,7 +140,7 @@ class Extreme(_OfSignal):
         return self._signed(now).max()
 
     def observe(self, tally: PyTree, step: Interval, t1: Array) -> PyTree:
-        return jnp.maximum(tally, _highest(self._signed, step))
+        return _raised(tally, self._signed, step)
 
     def value(self, integral: PyTree, tally: PyTree) -> Array:
         return jnp.asarray(self.signs[0] * tally)
@@ -147,13 +152,13 @@ class TotalVariation(_OfSignal):
 
     def observe(self, tally: PyTree, step: Interval, t1: Array) -> PyTree:
         total, last = tally
-        cubic = Cubic.through(lambda fraction: self.read(step.at(fraction)))
-        turns = cubic.crest(), cubic.negated().crest()
+        curve = Quintic.through(lambda fraction: self.read(step.at(fraction)))
+        turns = curve.crest(), curve.negated().crest()
         end = self.read(step.at(1.0))
-        # The cubic only says where to look: across a kink its own turns have false derivatives.
+        # The curve only says where to look: across a kink its own turns have false derivatives.
         read = jax.vmap(lambda fraction, k: self.read(step.at(fraction))[k])
         early, late = (read(f, jnp.arange(end.size)) for f in (lesser(*turns), greater(*turns)))
-        path = jnp.stack([last, cubic.a, early, late, end])
+        path = jnp.stack([last, curve(0.0), early, late, end])
         return total + jnp.abs(jnp.diff(path, axis=0)).sum(), end
 
     def value(self, integral: PyTree, tally: PyTree) -> Array:
@@ -193,8 +198,8 @@ class SettlingTime(_OfResponse):
 
     def observe(self, tally: PyTree, step: Interval, t1: Array) -> PyTree:
         began, band, crossing, _ = tally
-        cubic = Cubic.through(lambda fraction: self._excess(step.at(fraction), band))
-        return began, band, crossing.keep_last(cubic, step), cubic(1.0).max()
+        curve = Quintic.through(lambda fraction: self._excess(step.at(fraction), band))
+        return began, band, crossing.keep_last(curve, step), curve(1.0).max()
 
     def value(self, integral: PyTree, tally: PyTree) -> Array:
         began, _, crossing, excess = tally
@@ -212,8 +217,8 @@ class RiseTime(_OfResponse):
 
     def observe(self, tally: PyTree, step: Interval, t1: Array) -> PyTree:
         whole, crossing = tally
-        cubic = Cubic.through(lambda f: 1 - self.gap(step.at(f)) / whole - self.levels)
-        return whole, crossing.keep_first(cubic, step)
+        curve = Quintic.through(lambda f: 1 - self.gap(step.at(f)) / whole - self.levels)
+        return whole, crossing.keep_first(curve, step)
 
     def value(self, integral: PyTree, tally: PyTree) -> Array:
         whole, crossing = tally
@@ -226,7 +231,7 @@ class Overshoot(_OfResponse):
 
     def observe(self, tally: PyTree, step: Interval, t1: Array) -> PyTree:
         whole, most = tally
-        return whole, jnp.maximum(most, _highest(lambda now: -self.gap(now) / whole, step))
+        return whole, _raised(most, lambda now: -self.gap(now) / whole, step)
 
     def value(self, integral: PyTree, tally: PyTree) -> Array:
         whole, most = tally

@@ -6,7 +6,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from ..engine import Cubic, greater, lesser
+from ..engine import Quintic, greater, lesser
 from ..loop import Interval, Metric, Plant, Real, Snapshot, Windowed
 from ..loop.metrics import SettlingTime
 
@@ -86,9 +86,9 @@ class Unsettled(Metric):
 
     def observe(self, tally: PyTree, step: Interval, t1: Array) -> PyTree:
         due, band, most = tally
-        gap = Cubic.through(lambda fraction: self.settling.gap(step.at(fraction)))
+        gap = Quintic.through(lambda fraction: self.settling.gap(step.at(fraction)))
         early = lesser(greater(due - step.t0, 0.0) / (step.t1 - step.t0), 1.0)
-        late = Cubic.through(lambda fraction: gap(early + fraction * (1 - early)))
+        late = Quintic.through(lambda fraction: gap(early + fraction * (1 - early)))
         farthest = greater(late.highest(), late.negated().highest())
         bands = jnp.max(farthest / jnp.where(band > 0, band, 1))
         return due, band, jnp.where(step.t1 >= due, greater(most, bands), most)

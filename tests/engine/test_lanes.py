@@ -16,16 +16,24 @@ from adaptivectl.analysis import Plan, Sweep
 from adaptivectl.engine import Accuracy
 from adaptivectl.engine._backends import mapped_diffrax, refilled_lanes
 from adaptivectl.engine._lanes import Lanes
-from adaptivectl.engine._methods import RungeKutta
+from adaptivectl.engine._methods import from_diffrax
 from adaptivectl.engine._rosenbrock import Rosenbrock
+from adaptivectl.engine._verner import VERNER
 
 HAS_GPU = jax.default_backend() == "gpu"
 
 
 @pytest.mark.parametrize(
-    "method", [RungeKutta(diffrax.Tsit5()), Rosenbrock()], ids=["tsit5", "rodas"]
+    ("method", "orders", "step"),
+    [
+        (VERNER, (6, 5), 0.1),
+        (from_diffrax(diffrax.Tsit5()), (5, 4), 0.04),
+        (from_diffrax(diffrax.Heun()), (2, 2), 0.04),
+        (Rosenbrock(), (5, 4), 0.04),
+    ],
+    ids=["verner", "tsit5", "heun", "rodas"],
 )
-def test_step_has_order_five_and_its_interpolant_order_four(method):
+def test_step_and_interpolant_have_their_orders(method, orders, step):
     def field(t, y):
         return jnp.cos(t) * y**2
 
@@ -36,8 +44,8 @@ def test_step_has_order_five_and_its_interpolant_order_four(method):
         attempt = method.attempt(field, t, step, exact(t), field(t, exact(t)))
         return attempt.y - exact(t + step), attempt.dense(0.4) - exact(t + 0.4 * step)
 
-    coarse, fine = np.abs(jax.jit(jax.vmap(errors))(jnp.array([0.04, 0.02]))).T[0]
-    assert (np.log2(coarse / fine) > [5.7, 4.7]).all()
+    coarse, fine = np.abs(jax.jit(jax.vmap(errors))(jnp.array([step, step / 2]))).T[0]
+    assert (np.log2(coarse / fine) > np.add(orders, 0.7)).all()
 
 
 @pytest.mark.parametrize("engine", ["native", "xla"])

@@ -53,7 +53,7 @@ def test_a_jump_is_refused(name):
 @pytest.mark.parametrize("name", KINKS)
 def test_a_kink_is_right(name):
     loop = driven(KINKS[name])
-    expected = central_differences(loop, [1, 0], 8, COST, "controller.gain")
+    expected = central_differences(loop, [1, 0], 8, COST, "controller.gain", step=1e-3)
     np.testing.assert_allclose(slope(loop), expected, rtol=2e-4)
 
 
