@@ -65,7 +65,7 @@ def _fma(a: Node, b: Any, c: Any) -> Node:
 
 
 def _polynomial(x: Node, coefficients: Sequence[float]) -> Node:
-    if len(coefficients) > 5:
+    if len(coefficients) > 8:
         # Even and odd terms apart: two short chains of dependent operations, not one long one.
         even, odd = (_polynomial(x * x, coefficients[start::2]) for start in (0, 1))
         return _fma(odd, x, even)

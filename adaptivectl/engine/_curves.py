@@ -109,7 +109,7 @@ def _within_step(fraction: Array) -> Array:
     return lesser(greater(fraction, 0.0), 1.0)
 
 
-def _with_slope(function: Callable[[Array], Array], fraction: Array) -> tuple[Array, Array]:
+def _with_slope(function: Any, fraction: Array) -> tuple[Array, Array]:
     return jax.jvp(function, (fraction,), (jnp.ones_like(fraction),))
 
 

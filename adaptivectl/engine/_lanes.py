@@ -114,7 +114,7 @@ class Lanes(eqx.Module):
         reason = jnp.where((reason == 0) & ~finite, jnp.int32(Reason.NAN), reason)
 
         size, speed = (self.accuracy.mean_square(v, point.y, point.y) for v in (point.y, rate))
-        step = 0.01 * jnp.sqrt(greater(size, 1e4) / speed)
+        step = jnp.sqrt(greater(size, 1e4) / speed)  # the time to change by its own size
         step = jnp.clip(step, 1e-12 * system.t1, 1e-3 * system.t1)
         return _Lane(position, tangents, step, t, t, Watch.start(reason, t.dtype))
 

@@ -67,8 +67,8 @@ class Accuracy(eqx.Module):
 
     def mean_square(self, change: Array, y0: Array, y1: Array) -> Array:
         """The squared size of a change, in tolerances."""
-        weight = 1 / (self.atol + self.rtol * greater(jnp.abs(y0), jnp.abs(y1)))
-        return jnp.sum((change * weight) ** 2) * (1 / change.size)
+        allowed = self.atol + self.rtol * greater(jnp.abs(y0), jnp.abs(y1))
+        return jnp.sum((change / allowed) ** 2) * (1 / change.size)
 
     def check_attainable(self, dtype: Any) -> None:
         least = 4 * float(np.finfo(dtype).eps)
