@@ -122,7 +122,7 @@ class _Function:
         ]
         if elsewhere:
             self._loop(Segment(elsewhere), {})
-        self._areas["scratch"] = "%scratch"
+        self._point_at("0")
         frames = ", ".join(self._address(Place("scratch", c)) for c in (parameters, results))
         routine = self._module.routine(call.data)
         self._writer.lines.append(f"call void @{routine}({_ARGUMENTS}, {frames})")
@@ -140,35 +140,36 @@ class _Function:
         self._writer.store(node, self._address(Place("shared", cell)))
 
     def _loop(self, part: Segment, saved: Container[Node]) -> None:
-        writer = self._writer
+        writer, lanes = self._writer, self._module.shape.lanes
         name = f"loop{len(writer.lines)}"
-        writer.lines += [f"br label %{name}", f"{name}:", ""]
-        head, before, writer.label = len(writer.lines) - 1, writer.label, name
-        for area in ("block", "scratch", *self._frames):
-            self._areas[area] = writer.emit(f"getelementptr i64, ptr %{area}, i64 %{name}.lane")
+        repeats = lanes > writer.width
+        if repeats and part.condition in self._places:
+            # Asking all lanes at once also skips the loading of the loop's constants.
+            self._point_at("0")
+            wanted = writer.any_cell(self._address(self._places[part.condition]), lanes)
+            writer.branch(wanted, f"{name}.start", f"{name}.end")
+        before = writer.label
+        writer.jump(name)
+        lane = "0"
+        if repeats:
+            lane = writer.emit(f"phi i64 [0, %{before}], [%{name}.following, %{name}.next]")
+        self._point_at(lane)
         writer.values.clear()
         if part.condition is not None:
-            wanted = writer.any(writer.value(part.condition))
-            writer.lines += [
-                f"br i1 {wanted}, label %{name}.body, label %{name}.next",
-                f"{name}.body:",
-            ]
-            writer.label = f"{name}.body"
+            writer.branch(writer.any(writer.value(part.condition)), f"{name}.body", f"{name}.next")
         for node in part.nodes:
             self._compute(node)
             if node in saved:
                 writer.store(node, self._address(self._places[node]))
-        writer.lines += [f"br label %{name}.next", f"{name}.next:"]
-        lane = writer.emit(f"add i64 %{name}.lane, {writer.width}")
-        more = writer.emit(f"icmp ult i64 {lane}, %lanes")
-        writer.lines[head] = f"%{name}.lane = phi i64 [0, %{before}], [{lane}, %{name}.next]"
-        if self._module.shape.lanes == writer.width:
-            writer.lines[head] = f"%{name}.lane = add i64 0, 0"
-            writer.lines += [f"br label %{name}.end", f"{name}.end:"]
-            writer.label = f"{name}.end"
-            return
-        writer.lines += [f"br i1 {more}, label %{name}, label %{name}.end", f"{name}.end:"]
-        writer.label = f"{name}.end"
+        writer.jump(f"{name}.next")
+        if repeats:
+            writer.lines.append(f"%{name}.following = add i64 {lane}, {writer.width}")
+            finished = writer.emit(f"icmp uge i64 %{name}.following, %lanes")
+            writer.branch(finished, f"{name}.end", name)
+
+    def _point_at(self, lane: str) -> None:
+        for area in ("block", "scratch", *self._frames):
+            self._areas[area] = self._writer.emit(f"getelementptr i64, ptr %{area}, i64 {lane}")
 
     def _compute(self, node: Node) -> None:
         writer, module = self._writer, self._module

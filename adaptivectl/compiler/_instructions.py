@@ -72,9 +72,24 @@ class Writer:
             self.values[node] = self._load(node)
         return self.values[node]
 
-    def any(self, mask: str) -> str:
-        bits = self.emit(f"bitcast {self.vector('i1')} {mask} to i{self.width}")
-        return self.emit(f"icmp ne i{self.width} {bits}, 0")
+    def jump(self, label: str) -> None:
+        """Go on in a new block."""
+        self.lines += [f"br label %{label}", f"{label}:"]
+        self.label = label
+
+    def branch(self, condition: str, label: str, otherwise: str) -> None:
+        """Go on in a new block if `condition` holds."""
+        self.lines += [f"br i1 {condition}, label %{label}, label %{otherwise}", f"{label}:"]
+        self.label = label
+
+    def any(self, mask: str, count: int | None = None) -> str:
+        count = count or self.width
+        bits = self.emit(f"bitcast <{count} x i1> {mask} to i{count}")
+        return self.emit(f"icmp ne i{count} {bits}, 0")
+
+    def any_cell(self, address: str, count: int) -> str:
+        cells = self.emit(f"load <{count} x i64>, {address}, align 8")
+        return self.any(self.emit(f"icmp ne <{count} x i64> {cells}, zeroinitializer"), count)
 
     def store(self, node: Node, address: str) -> None:
         cells, value = self.vector("i64"), self.value(node)

@@ -238,7 +238,7 @@ RULES |= {
 
 def fold(combine: Callable[[Node, Node], Node], nodes: Sequence[Node]) -> Node:
     """Combine in short chains, which fuse into multiply-adds, and the chains pairwise."""
-    if len(nodes) <= 8:
+    if len(nodes) <= 5:
         return functools.reduce(combine, nodes)
     return combine(fold(combine, nodes[: len(nodes) // 2]), fold(combine, nodes[len(nodes) // 2 :]))
 
