@@ -36,13 +36,14 @@ def column_for(loop: ClosedLoop, name: str, shape: tuple[int, ...] = ()) -> Colu
 
 def default_escape(loop: ClosedLoop, columns: Sequence[Column], rows: Any) -> Any:
     """1000 times the larger of 1 and the largest start, given rows that include that start."""
-    start = Dynamics.default_start(loop)
-    traced = is_traced((rows, start))
-    xp: Any = jnp if traced else np
     offsets = np.cumsum([0, *(column.size for column in columns)])
     given = {
         c.position: rows[:, k] for c, k in zip(columns, offsets, strict=False) if c.kind == "state"
     }
+    whole = len(given) == len(loop.plant.state_names)
+    start = np.zeros(len(given)) if whole else Dynamics.default_start(loop)
+    traced = is_traced((rows, start))
+    xp: Any = jnp if traced else np
     squares = sum(given.get(i, value) ** 2 for i, value in enumerate(xp.asarray(start)))
     escape = _ESCAPE_FACTOR * xp.sqrt(xp.maximum(1.0, xp.max(squares)))
     return jax.lax.stop_gradient(escape) if traced else escape

@@ -8,6 +8,9 @@ Once the rows run out, the lanes still at work move down, and fewer vectors are 
 In a block, cell 0 holds the row's number plus one (zero for an empty lane), and cell 1 whether
 it is done. The row's own values come next. Results are written from cell `results_at` on.
 A block has fewer than 64 lanes.
+
+`run` returns early once it has used up `steps_left`, and another call goes on from there. The
+cell after that one is its count of fresh lanes.
 """
 
 from string import Template
@@ -95,15 +98,14 @@ exit:
 }
 
 define void @run(ptr %shared, ptr %live, ptr %rows, ptr %out, i64 %count, ptr %counters,
-                 i64 %quota) #0 {
+                 i64 %quota, ptr %steps_left) #0 {
 entry:
   %fresh = getelementptr [$block x i64], ptr %live, i64 1
   %spent = getelementptr [$block x i64], ptr %live, i64 2
   %scratch = getelementptr [$block x i64], ptr %live, i64 3
   %stop = getelementptr i64, ptr %counters, i64 $stop
-  %fresh_count = alloca i64
+  %fresh_count = getelementptr i64, ptr %steps_left, i64 1
   %spent_count = alloca i64
-  store i64 0, ptr %fresh_count
   store i64 0, ptr %spent_count
   br label %survey
 survey:
@@ -180,8 +182,13 @@ surveyed:
 check:
   %stop_cell = load atomic i64, ptr %stop monotonic, align 8
   %stopped = icmp ne i64 %stop_cell, 0
-  br i1 %stopped, label %exit, label %iterate
+  %allowed = load i64, ptr %steps_left
+  %out_of_steps = icmp eq i64 %allowed, 0
+  %leave = or i1 %stopped, %out_of_steps
+  br i1 %leave, label %exit, label %iterate
 iterate:
+  %fewer = sub i64 %allowed, 1
+  store i64 %fewer, ptr %steps_left
   call void @step(ptr %shared, ptr %live, ptr %scratch, i64 %busy)
   %done_row = getelementptr i64, ptr %live, i64 $width
   %done_cells = load <$width x i64>, ptr %done_row, align 8

@@ -2,7 +2,7 @@
 
 import ctypes
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
 import equinox as eqx
@@ -18,6 +18,8 @@ from ._lowering import Lowering
 from ._machine import Library, Target, host
 
 _CACHE_LINE_CELLS = 8
+# In steps times the cells that a step works on, each of which takes about 0.2 ns.
+_BRIEF_WORK = 2 * 10**8
 
 
 class Iteration(Protocol):
@@ -134,7 +136,7 @@ class Kernel:
         pointer = ctypes.c_void_p
         self.prepare = self._library.function("prepare", pointer, pointer, pointer)
         self.run = self._library.function(
-            "run", *[pointer] * 4, ctypes.c_int64, pointer, ctypes.c_int64
+            "run", *[pointer] * 4, ctypes.c_int64, pointer, ctypes.c_int64, pointer
         )
 
     def job(self, arrays: PyTree, rows: np.ndarray, threads: int = 1) -> "Job":
@@ -161,18 +163,29 @@ class Job:
         self._results = np.empty((len(rows), kernel.result_cells), np.uint64)
         self._counters = np.zeros(_driver.COUNTERS, np.int64)
 
-    def work(self) -> None:
-        memory = np.zeros(self._kernel.work_cells + _CACHE_LINE_CELLS, np.uint64)
-        aligned = memory.ctypes.data + -memory.ctypes.data % (8 * _CACHE_LINE_CELLS)
-        self._kernel.run(
-            self._shared.ctypes.data,
-            aligned,
-            self._rows.ctypes.data,
-            self._results.ctypes.data,
-            len(self._rows),
-            self._counters.ctypes.data,
-            self._quota,
-        )
+    def work(self, *, briefly: bool = False) -> Callable[[], Any] | None:
+        """With `briefly`, return within some tens of milliseconds. If rows are then still under
+        way, the result is a function that goes on with them, on any thread.
+        """
+        cells = self._kernel.work_cells
+        memory = np.zeros(cells + 3 * _CACHE_LINE_CELLS, np.int64)
+        own = memory[cells + _CACHE_LINE_CELLS :]  # on a cache line that no other thread writes
+
+        def run(steps: int = -1) -> bool:
+            own[0] = steps
+            self._kernel.run(
+                self._shared.ctypes.data,
+                memory.ctypes.data + -memory.ctypes.data % (8 * _CACHE_LINE_CELLS),
+                self._rows.ctypes.data,
+                self._results.ctypes.data,
+                len(self._rows),
+                self._counters.ctypes.data,
+                self._quota,
+                own.ctypes.data,
+            )
+            return bool(own[0] == 0)
+
+        return run if run(_BRIEF_WORK // cells if briefly else -1) else None
 
     def rows_done(self) -> int:
         return int(self._counters[_driver.FINISHED])

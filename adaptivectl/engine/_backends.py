@@ -32,8 +32,16 @@ class Work(NamedTuple):
     cancel: Callable[[], None]
 
 
+class Crew(NamedTuple):
+    """The threads at hand. The calling one may stand in for one of them while it is `idle`."""
+
+    pool: Executor
+    threads: int
+    idle: bool
+
+
 class Backend(Protocol):
-    def launch(self, arrays: Arrays, rows: np.ndarray, pool: Executor, threads: int) -> Work:
+    def launch(self, arrays: Arrays, rows: np.ndarray, crew: Crew) -> Work:
         """Start on `rows`, with these values for the arrays among the leaves of the lanes."""
         ...
 
@@ -44,9 +52,16 @@ class Native:
     def __init__(self, lanes: Lanes, row: jax.ShapeDtypeStruct) -> None:
         self._kernel = Kernel(lanes, row)
 
-    def launch(self, arrays: Arrays, rows: np.ndarray, pool: Executor, threads: int) -> Work:
-        job = self._kernel.job(arrays, rows, threads)
-        futures = [pool.submit(job.work) for _ in range(job.useful_threads)]
+    def launch(self, arrays: Arrays, rows: np.ndarray, crew: Crew) -> Work:
+        job = self._kernel.job(arrays, rows, crew.threads)
+        try:
+            futures = [crew.pool.submit(job.work) for _ in range(job.useful_threads - crew.idle)]
+            # A small job is over before a thread would have started.
+            if crew.idle and (rest := job.work(briefly=True)):
+                futures.append(crew.pool.submit(rest))
+        except KeyboardInterrupt:
+            job.stop()
+            raise
         return Work(futures, job.rows_done, job.results, job.stop)
 
 
@@ -82,8 +97,8 @@ class Xla:
             ]
         self._devices = devices
 
-    def launch(self, arrays: Arrays, rows: np.ndarray, pool: Executor, threads: int) -> Work:
-        workers = max(threads if self._devices[0].platform == "cpu" else 1, len(self._devices))
+    def launch(self, arrays: Arrays, rows: np.ndarray, crew: Crew) -> Work:
+        workers = max(crew.threads if self._devices[0].platform == "cpu" else 1, len(self._devices))
         size = min(len(self._empty), math.ceil(len(rows) / workers))
         pieces = [rows[first : first + size] for first in range(0, len(rows), size)]
         cancelled = threading.Event()
@@ -98,7 +113,7 @@ class Xla:
             results = self._compiled[turn](*inputs)
             return jax.tree.map(lambda values: np.asarray(values)[: len(piece)], results)
 
-        futures = [pool.submit(run, index) for index in range(len(pieces))]
+        futures = [crew.pool.submit(run, index) for index in range(len(pieces))]
         return Work(
             futures,
             lambda: sum(len(p) for p, f in zip(pieces, futures, strict=True) if f.done()),

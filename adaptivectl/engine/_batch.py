@@ -16,7 +16,7 @@ from jaxtyping import PyTree
 
 from .._errors import InputError, unknown, whole_number
 from ..compiler import Unsupported
-from ._backends import Backend, Native, Work, Xla, mapped_diffrax, refilled_lanes
+from ._backends import Backend, Crew, Native, Work, Xla, mapped_diffrax, refilled_lanes
 from ._lanes import LaneResult, Lanes
 from ._supervision import Accuracy
 from ._system import System
@@ -180,30 +180,31 @@ class Batch:
         firsts = deque(range(0, count, _BLOCK_ROWS))
         pending: deque[tuple[int, np.ndarray, Work]] = deque()
         with ThreadPoolExecutor(self._threads) as pool:
-
-            def launch(backend: Backend, block: np.ndarray) -> Work:
-                return backend.launch(self._arrays, block, pool, self._threads)
-
+            crew = Crew(pool, self._threads, idle=len(firsts) == 1)
             try:
                 while firsts or pending:
                     # One block is always queued, so that no thread waits for Python.
                     while firsts and len(pending) < 2:
                         first = firsts.popleft()
                         block = rows(first, min(first + _BLOCK_ROWS, count))
-                        pending.append((first, block, launch(self._explicit, block)))
+                        work = self._explicit.launch(self._arrays, block, crew)
+                        pending.append((first, block, work))
                     first, block, work = pending[0]
                     result = _finish(work, lambda done: progress(first + done, count))  # noqa: B023
-                    stiff = np.flatnonzero(result.too_stiff)
-                    if stiff.size:
-                        self.stiff_rows += stiff.size
-                        again = launch(self._compile(implicit=True)[0], block[stiff])
-                        _assign(result, stiff, _finish(again, lambda done: None))
+                    self._redo_stiff(block, result, crew)
                     pending.popleft()
                     progress(first + len(block), count)
                     yield first, (result.report, result.derivatives)
             finally:
                 for *_, work in pending:
                     work.cancel()
+
+    def _redo_stiff(self, block: np.ndarray, result: LaneResult, crew: Crew) -> None:
+        stiff = np.flatnonzero(result.too_stiff)
+        if stiff.size:
+            self.stiff_rows += stiff.size
+            work = self._compile(implicit=True)[0].launch(self._arrays, block[stiff], crew)
+            _assign(result, stiff, _finish(work, lambda done: None))
 
 
 def _finish(work: Work, progress: Callable[[int], None]) -> LaneResult:

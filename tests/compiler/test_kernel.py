@@ -2,6 +2,7 @@
 
 import platform
 from collections.abc import Callable
+from unittest import mock
 
 import equinox as eqx
 import jax
@@ -266,3 +267,37 @@ def test_code_compiles_for_other_processors(target, magic):
 )
 def test_avx2_code_runs():
     assert_same_as_xla(sample_program, ROWS, target=AVX2)
+
+
+class Countdown(eqx.Module):
+    """Takes as many steps as its row says, and adds up their numbers."""
+
+    def start(self, row):
+        return row[0], jnp.zeros(())
+
+    def step(self, row, state):
+        return state[0] - 1, state[1] + state[0]
+
+    def done(self, row, state):
+        return state[0] <= 0
+
+    def result(self, row, state):
+        return state[1]
+
+
+@pytest.fixture(scope="module")
+def countdown():
+    return Kernel(Countdown(), jax.ShapeDtypeStruct((1,), float))
+
+
+@given(st.lists(st.integers(0, 30), min_size=1, max_size=200), st.integers(0, 60))
+def test_every_row_is_run_once_however_the_work_is_paused(countdown, lengths, steps):
+    counts = np.array(lengths, float)
+    job = countdown.job((), counts[:, None])
+    with mock.patch("adaptivectl.compiler._kernel._BRIEF_WORK", steps * countdown.work_cells):
+        rest = job.work(briefly=True)
+    assert rest or max(lengths) < steps
+    if rest:
+        rest()
+    assert job.rows_done() == len(lengths)
+    np.testing.assert_array_equal(job.results(), counts * (counts + 1) / 2)
