@@ -77,7 +77,7 @@ def _program(trial: Trial, rows: np.ndarray) -> list[Any]:
         with jax.disable_jit():
             system = eqx.combine(arrays, rest).bind(row)
             y, memory = system.initial()
-            span = Span(jnp.zeros_like(t), t, lambda fraction: (fraction * t, y), [(t, y)], memory)
+            span = Span(jnp.zeros_like(t), t, lambda fraction: (fraction * t, y), memory)
             tally = system.observe(system.start_tally(y, memory), span)
             ending = Ending(t, y, memory, tally, system.check(y, tally), jnp.int32(0))
             breaks = system.next_break(t, memory), system.cross_break(t, y, memory)

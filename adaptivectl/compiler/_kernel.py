@@ -44,6 +44,7 @@ class Program:
         arrays, rest = eqx.partition(iteration, eqx.is_array)
         lowering = Lowering()
         shared = [lowering.inputs(leaf, Level.SHARED) for leaf in jax.tree.leaves(arrays)]
+        lowering.beforehand.add_inputs(shared)
         columns = lowering.inputs(row, Level.ROW)
 
         def trace(method: str, *state: Any) -> tuple[Any, Any]:
@@ -64,7 +65,8 @@ class Program:
         self._next = dict(zip(_flat(state), _flat(following), strict=True))
         self._done_first, self._done_next = (lower(done, s)[0].item() for s in (first, following))
         self._results = _flat(lower(result, state))
-        self._write(_flat(shared), _flat([columns]), target)
+        self._write(_flat(shared + lowering.beforehand.wanted), _flat([columns]), target)
+        self.further_inputs = lowering.beforehand.compiled(jax.tree.leaves(arrays))
 
     def _kept(self) -> list[Node]:
         """What a lane must hold: the state that matters, and what is worked out once a row."""
@@ -132,6 +134,7 @@ class Kernel:
         self.shape, self.row_type = program.shape, row.dtype
         self.shared_cells, self.work_cells = program.shared_cells, program.work_cells
         self.result_cells, self.result_shapes = program.result_cells, program.result_shapes
+        self.further_inputs = program.further_inputs
         self._library = Library(cached_object_code(program.ir, target), target)
         pointer = ctypes.c_void_p
         self.prepare = self._library.function("prepare", pointer, pointer, pointer)
@@ -155,7 +158,8 @@ class Job:
         self.useful_threads = min(threads, math.ceil(len(rows) / self._quota))
         self._shared = np.zeros(kernel.shared_cells, np.uint64)
         offset = 0
-        for leaf in jax.tree.leaves(arrays):
+        leaves = jax.tree.leaves(arrays)
+        for leaf in leaves + kernel.further_inputs(leaves):
             self._shared[offset : offset + leaf.size] = _to_cells(leaf).ravel()
             offset += leaf.size
         kernel.prepare(self._shared.ctypes.data, None, None)

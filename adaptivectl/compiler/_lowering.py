@@ -11,6 +11,7 @@ from jax.extend import core
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from . import _indexing, _linear_algebra  # noqa: F401  (they register their rules)
+from ._beforehand import Beforehand, is_hard
 from ._graph import F64, MOST_NODES, Graph, Level, Node, Routine, Unsupported, needed
 from ._rules import RULES, constants, each
 
@@ -44,7 +45,8 @@ class Lowering:
     """Evaluates jaxprs on arrays of nodes, all in one graph."""
 
     def __init__(self) -> None:
-        self.graph = Graph()
+        self.graph, self.beforehand = Graph(), Beforehand()
+        self._left: dict[Any, tuple[Any, list[np.ndarray]]] = {}
         self._routines: dict[Any, tuple[Any, list[Node], list[np.ndarray], Routine | None]] = {}
 
     def inputs(self, like: Any, level: Level) -> np.ndarray:
@@ -69,11 +71,34 @@ class Lowering:
             return values[atom]
 
         for equation in jaxpr.eqns:
-            results = self._apply(equation, [read(atom) for atom in equation.invars])
-            results = results if isinstance(results, list) else [results]
-            for variable, result in zip(equation.outvars, results, strict=True):
-                values[variable] = self._shaped(result, variable.aval)
+            results = self._results(jaxpr, equation, [read(atom) for atom in equation.invars])
+            values.update(zip(equation.outvars, results, strict=True))
         return [read(atom) for atom in jaxpr.outvars]
+
+    def _results(self, jaxpr: Any, equation: Any, args: list[np.ndarray]) -> list[np.ndarray]:
+        shapes = [variable.aval for variable in equation.outvars]
+        for shape in shapes:
+            _check_fits(shape, equation.primitive.name)
+        shared = not equation.effects and self.beforehand.can_give(args)
+        if shared and is_hard(equation, self._is_known):
+            results = self._left_to_xla(equation, args, shapes)
+        else:
+            results = self._apply(equation, args)
+            results = results if isinstance(results, list) else [results]
+            results = [self._shaped(*pair) for pair in zip(results, shapes, strict=True)]
+        if shared:
+            self.beforehand.record(jaxpr, equation, args, results)
+        return results
+
+    def _is_known(self, name: str) -> bool:
+        return name in RULES or name in _WRAPPERS or hasattr(self, f"_on_{name}")
+
+    def _left_to_xla(self, equation: Any, args: list[np.ndarray], shapes: Any) -> list[np.ndarray]:
+        key = (id(equation), *(node for array in args for node in array.flat))
+        if key not in self._left:  # the equation is kept so that its id stays its own
+            self._left[key] = equation, [self.inputs(shape, Level.SHARED) for shape in shapes]
+            self.beforehand.wanted += [array for array in self._left[key][1] if array.size]
+        return self._left[key][1]
 
     def _shaped(self, result: Any, aval: Any) -> np.ndarray:
         array = np.asarray(result, object).reshape(aval.shape)
@@ -85,12 +110,6 @@ class Lowering:
 
     def _apply(self, equation: Any, args: list[np.ndarray]) -> Any:
         name, params = equation.primitive.name, equation.params
-        for variable in equation.outvars:
-            aval = variable.aval
-            if str(getattr(aval, "dtype", aval)) not in _TYPES:
-                raise Unsupported(f"values of type {getattr(aval, 'dtype', aval)} (from {name!r})")
-            if aval.size > MOST_NODES:
-                raise Unsupported(f"an array of {aval.size:,} elements")
         if name in RULES:
             return RULES[name](self.graph, *args, **params)
         if name == "jit" and params["name"] == _SUBROUTINE:
@@ -184,6 +203,13 @@ class Lowering:
         routine = Routine(tuple(n for n in read if n.level == Level.STEP), tuple(varying))
         # The jaxpr is kept so that its id stays its own.
         return jaxpr, formal, results, routine if len(computed) >= _SHORTEST_ROUTINE else None
+
+
+def _check_fits(aval: Any, name: str) -> None:
+    if str(getattr(aval, "dtype", aval)) not in _TYPES:
+        raise Unsupported(f"values of type {getattr(aval, 'dtype', aval)} (from {name!r})")
+    if aval.size > MOST_NODES:
+        raise Unsupported(f"an array of {aval.size:,} elements")
 
 
 _TYPES = {"bool", "float32", "float64"} | {

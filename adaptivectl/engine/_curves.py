@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from ._system import greater, lesser
+from ._system import choose, greater, lesser
 
 _BISECTIONS = 10
 _NEWTON_STEPS = 2
@@ -91,11 +91,15 @@ class Quintic(NamedTuple):
 
     def _positive_nearest(self, end: float) -> Array:
         crest = self.crest()
-        above, below = jnp.where(self(crest) > 0, crest, 1 - end), jnp.full_like(crest, end)
-        for _ in range(_BISECTIONS):
+        fixed = jax.lax.stop_gradient(self)
+
+        def halve(_: Any, sides: tuple[Array, Array]) -> tuple[Array, Array]:
+            above, below = sides
             middle = (above + below) / 2
-            positive = self(middle) > 0
-            above, below = jnp.where(positive, middle, above), jnp.where(positive, below, middle)
+            return choose(fixed(middle) > 0, (middle, below), (above, middle))
+
+        sides = jnp.where(fixed(crest) > 0, crest, 1 - end), jnp.full_like(crest, end)
+        above, below = jax.lax.fori_loop(0, _BISECTIONS, halve, sides)
         root = (above + below) / 2
         # Newton's steps also give the root its derivative, which bisection does not.
         for _ in range(_NEWTON_STEPS):

@@ -81,8 +81,7 @@ class Guarded(System):
             t, y = span.at(fraction)
             return t, y[0]
 
-        outline = [(t, y[0]) for t, y in span.outline]
-        return self.system.observe(tally, Span(span.t0, span.t1, at, outline, span.memory[0]))
+        return self.system.observe(tally, Span(span.t0, span.t1, at, span.memory[0]))
 
     def check(self, y: PyTree, tally: PyTree) -> Array:
         return self.system.check(y[0], tally)

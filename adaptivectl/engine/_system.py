@@ -48,14 +48,15 @@ _DESCRIPTIONS = {
 class Span(NamedTuple):
     """One accepted step. `at(fraction)` gives the time and the state within it.
 
-    `outline` is cheaper: four times and states, from end to end, that roughly enclose the path.
+    `handles` are the inner two Bezier points of the step, if they are known. With its ends they
+    outline the path, and they cost far less than points on it.
     """
 
     t0: Array
     t1: Array
     at: Callable[[Array | float], tuple[Array, PyTree]]
-    outline: Sequence[tuple[Array, PyTree]]
     memory: PyTree
+    handles: Sequence[tuple[Array, PyTree]] | None = None
 
 
 class Ending(NamedTuple):
@@ -172,7 +173,7 @@ class Leg(NamedTuple):
     ) -> Point:
         """The point after a step from `t0` to `t1`, whose states `dense` interpolates.
 
-        The `rates` at its two ends, if known, give the outline at little cost.
+        The `rates` at its two ends, if known, give the step its handles.
         """
 
         def at(fraction: Array | float) -> tuple[Array, PyTree]:
@@ -182,16 +183,14 @@ class Leg(NamedTuple):
                 t, y = t0 + fraction * (t1 - t0), dense(fraction)
             return self.inside(t), self.unravel(y)
 
-        if rates is None:
-            inner = [at(1 / 3), at(2 / 3)]
-        else:  # a cubic stays within the hull of its Bezier points
-            third = (1 / 3) * (t1 - t0)
-            inner = [
-                (t0 + third, self.unravel(point.y + third * rates[0])),
-                (t0 + (2 / 3) * (t1 - t0), self.unravel(y1 - third * rates[1])),
-            ]
-        span = Span(t0, t1, at, [at(0.0), *inner, at(1.0)], self.memory)
-        tally = self.system.observe(point.tally, span)
+        handles = None
+        if rates is not None:
+            early, late = (fraction * (t1 - t0) for fraction in (1 / 3, 2 / 3))
+            handles = (
+                (t0 + early, self.unravel(point.y + early * rates[0])),
+                (t0 + late, self.unravel(y1 - early * rates[1])),
+            )
+        tally = self.system.observe(point.tally, Span(t0, t1, at, self.memory, handles))
         if not self.system.has_breaks:
             return Point(y1, self.memory, tally)
         y, memory = self.system.cross_break(t1, self.unravel(y1), self.memory)

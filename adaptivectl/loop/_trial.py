@@ -156,21 +156,28 @@ class Trial(System):
 
     def _watched(self, tally: _Tally, span: Span, step: Interval) -> _Tally:
         """Only a step whose outline comes near the tolerance, or a limit, is looked into."""
-        outline = jax.lax.stop_gradient([self.sample(*at, span.memory) for at in span.outline])
-        squares, allowed = [_square_error(now) for now in outline], self.tolerance**2
-        ends_inside = squares[-1] <= allowed
-        near = ends_inside & may_exceed(squares, allowed)
-        near |= may_exceed([-self._margins(now) for now in outline], 0.0)
+        inner = [self.sample(*handle, span.memory) for handle in span.handles or ()]
+        outline = [step.at(0.0), *(inner or map(step.at, (1 / 3, 2 / 3))), step.at(1.0)]
+        excesses = list(map(self._excess, outline))
+        ends_inside = excesses[-1] <= 0
+        near = ends_inside & may_exceed(excesses, 0.0)
 
-        outside = Quintic.through(lambda fraction: _square_error(step.at(fraction)) - allowed)
-        excess = Quintic.through(lambda fraction: -self._margins(step.at(fraction)))
-        found = tally.crossing.keep_last(outside, step), -excess.highest()
-        crossing, margin = choose_lazily(near, found, (tally.crossing, tally.least_margin))
-        last_outside = jnp.where(ends_inside, tally.last_outside, span.t1)
-        return jax.lax.stop_gradient(_Tally(last_outside, crossing, margin, {}))
+        step = Interval(*jax.lax.stop_gradient((step.t0, step.t1)), step.at)
+        excess = Quintic.through(lambda fraction: self._excess(step.at(fraction)))
+        crossing, margin = tally.crossing.keep_last(excess, step), tally.least_margin
+        if margin.size:
+            near |= may_exceed([-self._margins(now) for now in outline], 0.0)
+            margin = -Quintic.through(lambda f: -self._margins(step.at(f))).highest()
+        found = choose_lazily(near, (crossing, margin), (tally.crossing, tally.least_margin))
+        return _Tally(jnp.where(ends_inside, tally.last_outside, step.t1), found[0], found[1], {})
+
+    def _excess(self, now: Snapshot) -> Array:
+        """Above zero where the error is outside the tolerance. A verdict has no derivative."""
+        return jax.lax.stop_gradient(jnp.sum(now["error"] ** 2) - self.tolerance**2)
 
     def _margins(self, now: Snapshot) -> Array:
-        return jnp.ravel(jnp.asarray(self.loop.plant.limits(now.t, now.x), float))
+        margins = jnp.asarray(self.loop.plant.limits(now.t, now.x), float)
+        return jax.lax.stop_gradient(margins.ravel())
 
     def check(self, y: _Flow, tally: _Tally) -> Array:
         plant = self.loop.plant
@@ -201,10 +208,6 @@ class Trial(System):
 @eqx.filter_jit  # so that the user's model is traced once, however often a step looks at it
 def _evaluate(dynamics: Dynamics, t: Array, state: State, held: Held | None) -> Any:
     return dynamics.evaluate(t, state, held)
-
-
-def _square_error(now: Snapshot) -> Array:
-    return jnp.sum(now["error"] ** 2)
 
 
 def _remembered(at: Callable[[Any], Snapshot]) -> Callable[[Any], Snapshot]:

@@ -224,6 +224,23 @@ def test_shared_arrays_subroutines_and_tables(monkeypatch):
     assert_same_as_xla(function, ROWS, jnp.linspace(0, 1, 30), jnp.array(2.5))
 
 
+def test_hard_work_on_shared_arrays_alone_is_done_beforehand_for_each_job():
+    def function(x, matrix):
+        square = matrix @ matrix.T + jnp.eye(12)
+        solved = jnp.linalg.solve(square, jnp.linalg.eigvalsh(square))
+        turned = jax.scipy.linalg.expm(0.1 * matrix[:4, :4] * jnp.tanh(solved[:4]))
+        return turned @ x + jax.lax.lgamma(square[0, 0])
+
+    first, second = np.random.default_rng(0).normal(size=(2, 12, 12))
+    kernel = Kernel(Once(function, (first,)), jax.ShapeDtypeStruct((4,), float))
+    job = kernel.job([second], ROWS)
+    job.work()
+    expected = jax.jit(jax.vmap(function, (0, None)))(ROWS, second)
+    np.testing.assert_allclose(job.results(), expected, rtol=1e-10)
+    with pytest.raises(Unsupported, match="eigh"):
+        natively(lambda x, matrix: jnp.linalg.eigvalsh(matrix + x[0]), ROWS, first)
+
+
 def test_threefry_gives_the_bits_of_jax():
     words = np.random.default_rng(0).integers(0, 2**32, (50, 4), np.uint32)
     assert_same_as_xla(lambda row: threefry2x32_p.bind(*row), words)

@@ -136,6 +136,16 @@ def test_lyapunov_matrix_solves_its_equation(seed):
     np.testing.assert_allclose(law.lyapunov_matrix, expected, rtol=1e-8)
 
 
+def test_a_model_of_order_twelve_runs_natively():
+    model = np.eye(12, k=1) - np.diag(np.linspace(1, 3, 12))
+    b = np.eye(12)[:, -1:]
+    loop = ac.ClosedLoop(StateSpace(model + 0.2 * b, b), DirectMRAC(model, b), reference=SINES)
+    (feedback,) = ends(loop, "feedback", t1=5)
+    expected = ac.simulate(loop, t1=5)["feedback"][-1].squeeze()
+    np.testing.assert_allclose(feedback, expected, rtol=1e-4, atol=1e-7)
+    assert np.abs(feedback).max() > 1e-3
+
+
 def test_sweeping_the_model_redesigns_the_law():
     def loop(pole):
         return ac.ClosedLoop(FIRST_ORDER, DirectMRAC(pole, 2), reference=SINES)

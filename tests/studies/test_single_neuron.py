@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
+from differences import central_differences
 
 import adaptivectl as ac
 from adaptivectl.controllers import LQR, NestedSaturation, SingleNeuron, SlidingMode, StateFeedback
-from adaptivectl.loop import parameter
 
 CART = ac.plants.CartPendulum()
 NEURON = SingleNeuron([40, 5, 1, 1], eta=50)
@@ -103,6 +103,5 @@ def test_gradients_match_finite_differences(controller, paths):
     loop = ac.ClosedLoop(CART, controller)
     _, slopes = ac.gradient(loop, t1=20, cost=EFFORT, wrt=paths, **TIGHT)
     for path in paths:
-        value = float(parameter(loop, path))
-        low, high = (effort(loop.with_parameters({path: value * k}), 20) for k in (0.999, 1.001))
-        assert slopes[path] == pytest.approx((high - low) / (0.002 * value), rel=2e-3)
+        expected = central_differences(loop, None, 20, EFFORT, path, step=1e-3)
+        assert slopes[path] == pytest.approx(expected, rel=1e-3)
