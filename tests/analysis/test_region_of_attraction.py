@@ -86,6 +86,22 @@ def test_a_saddle_is_not_converged(engine):
     assert roa["outcome"].item() == Outcome.UNDECIDED
 
 
+def test_a_peak_that_only_just_leaves_the_tolerance_or_a_limit_is_seen(engine):
+    class Fenced(SecondOrder):
+        def limits(self, t, x):
+            return x[:1] + 1
+
+    # From rest, the position has its peaks at whole half periods.
+    half_period = np.pi / np.sqrt(1 - 0.1**2)
+    peaks = np.exp(-0.1 * half_period * np.array([[1], [9], [10], [11]]))
+    positions = np.array([[1], [1e-3], [1e-3], [1e-3]]) / peaks * [1 - 1e-4, 1 + 1e-4]
+    loop = ac.ClosedLoop(Fenced(damping=0.1), reference=0)
+    roa = ac.region_of_attraction(loop, ac.Grid(position=positions.ravel()), t1=100, engine=engine)
+    assert roa["reason"].values.tolist() == [Reason.NONE, Reason.LIMIT] + [Reason.NONE] * 6
+    last_peak = np.floor(roa["settling_time"].values[2:] / half_period)
+    assert last_peak.tolist() == [8, 9, 9, 10, 10, 11]
+
+
 def test_touching_the_tolerance_is_not_converging(chain):
     slow = chain.with_parameters({"controller.eta": 0.5})
     assert ac.region_of_attraction(slow, [[1e-5, 0, 0]], t1=60)["outcome"] != Outcome.CONVERGED
