@@ -109,9 +109,9 @@ def kills(count=20):
             with subprocess.Popen(command, cwd=here) as process:
                 while chunks_in(folder) == written[-1] and process.poll() is None:
                     time.sleep(0.001)
-                time.sleep(chance.uniform(0, 0.05))
+                time.sleep(chance.uniform(0, 0.015))
                 process.kill()
-            assert process.returncode == -signal.SIGKILL
+            assert process.returncode == -signal.SIGKILL, "the run ended before it was killed"
             written.append(chunks_in(folder))
         same = stream_van_der_pol(folder).equals(ac.sweep(*van_der_pol_run(), t1=60))
         print(f"killed with {written[1:]} of {chunks_in(folder)} chunks written; equal: {same}")

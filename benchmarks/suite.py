@@ -126,7 +126,7 @@ def table_row(record):
         f"{record['cold']:.1f}",
         *(f"{seconds[str(n)] * 1e3:,.1f}" if str(n) in seconds else "" for n in SIZES),
         f"{record['megabytes']:.0f}",
-        f"**{own / rates[fastest]:.1f}** {fastest}",
+        f"**{own / rates[fastest]:.2f}** {fastest}",
         ", ".join(f"{record['diffrax'][n] / seconds[n]:.1f}" for n in ("1", "100")),
     )
 

@@ -48,7 +48,7 @@ _INTERPOLANT = (
 # fmt: on
 
 # The published estimate overstates the error far more than Tsit5's does. With this share of it,
-# a tolerance gives the same accuracy with either method.
+# a tolerance gives about the same accuracy with either method.
 _ESTIMATE_SHARE = 1 / 8
 
 _WEIGHTS = np.append(_STAGES[-1], 0)
