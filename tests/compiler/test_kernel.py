@@ -1,5 +1,6 @@
 """Native code against NumPy and XLA."""
 
+import functools
 import platform
 from collections.abc import Callable
 from unittest import mock
@@ -318,3 +319,54 @@ def test_every_row_is_run_once_however_the_work_is_paused(countdown, lengths, st
         rest()
     assert job.rows_done() == len(lengths)
     np.testing.assert_array_equal(job.results(), counts * (counts + 1) / 2)
+
+
+class Shuffle(eqx.Module):
+    """Three vectors that read, replace and keep one another, as each of `moves` says."""
+
+    moves: tuple = eqx.field(static=True)
+
+    def start(self, row):
+        return [row, row[::-1], jnp.cos(row)], jnp.floor(3 * abs(row[0]))
+
+    def step(self, row, state):
+        old, left = state
+        field = subroutine(lambda v: jnp.sin(jnp.roll(v, 1) + row).at[0].set(v[2]))
+        new = []
+        for own, (kind, source, judge) in zip(old, self.moves, strict=True):
+            known = [*old, *new]
+            other, rare = known[source % len(known)], known[judge % len(known)][1] > 0.7
+            fresh = {"copy": other, "call": field(field(other))}.get(kind, jnp.tanh(other + own))
+            if kind in ("lazy", "nested"):
+                fresh = jax.lax.cond(rare, lambda f, _: f, lambda _, o: o, fresh, own)
+            new.append(jnp.where(other[0] > 0, fresh, own) if kind == "nested" else fresh)
+        return new, left - 1
+
+    def done(self, row, state):
+        return state[1] < 0
+
+    def result(self, row, state):
+        return state[0]
+
+
+MOVES = st.tuples(
+    st.sampled_from(["copy", "call", "lazy", "nested"]), st.integers(0, 4), st.integers(0, 4)
+)
+
+
+@settings(max_examples=20)
+@given(st.tuples(MOVES, MOVES, MOVES))
+def test_state_is_replaced_in_place_only_after_it_has_been_read(moves):
+    iteration = Shuffle(moves)
+
+    def run(row):
+        def going(state):
+            return ~iteration.done(row, state)
+
+        step = functools.partial(iteration.step, row)
+        return iteration.result(row, jax.lax.while_loop(going, step, iteration.start(row)))
+
+    with mock.patch("adaptivectl.compiler._lowering._SHORTEST_ROUTINE", 10):
+        job = Kernel(iteration, jax.ShapeDtypeStruct((4,), float)).job((), ROWS)
+    job.work()
+    np.testing.assert_allclose(job.results(), jax.jit(jax.vmap(run))(ROWS), atol=1e-10)
