@@ -112,7 +112,8 @@ class Program:
 
 def _shape(target: Target, held: int) -> Shape:
     """A small step waits on its own results, so more lanes fill the time. A large one has
-    enough to do, and more lanes would only push it out of the cache.
+    enough to do, and more lanes would only push it out of the cache. The fewer the turns
+    of a loop, the longer it can be, since less is gained by overlapping them.
     """
     vectors = min(max(140 // held, 1), 5)
     return Shape(vectors * target.lanes, target.lanes, {1: 500, 2: 200}.get(vectors, 135))

@@ -88,11 +88,10 @@ class Xla:
         self._empty = np.zeros((capacity, *row.shape), row.dtype)
         # Some GPUs round the factors of a float32 product to 10 bits unless told otherwise.
         with jax.default_matmul_precision("highest"):
-            self.traced = jax.jit(run)
             self._compiled = [
-                self.traced.lower(
-                    *jax.device_put((arrays, self._empty, np.int32(0)), device)
-                ).compile({"xla_cpu_prefer_vector_width": 512} if device.platform == "cpu" else {})
+                jax.jit(run)
+                .lower(*jax.device_put((arrays, self._empty, np.int32(0)), device))
+                .compile({"xla_cpu_prefer_vector_width": 512} if device.platform == "cpu" else {})
                 for device in devices
             ]
         self._devices = devices

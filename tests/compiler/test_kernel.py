@@ -285,6 +285,11 @@ def test_code_compiles_for_other_processors(target, magic):
 )
 def test_avx2_code_runs():
     assert_same_as_xla(sample_program, ROWS, target=AVX2)
+    x = whole_range(0)
+    actual = natively(lambda r: (jnp.exp(r[0]), jnp.sin(r[0])), x[:, None], target=AVX2)
+    with np.errstate(all="ignore"):
+        for values, expected in zip(actual, (np.exp(x), np.sin(x)), strict=True):
+            assert_within_ulps(values, expected, 4)
 
 
 class Countdown(eqx.Module):
