@@ -52,9 +52,8 @@ def ours(case, task, starts, answer=False, rtol=1e-6):
     if task == "map" and not answer:
         return ac.region_of_attraction(case.loop, starts, **options)
     # Within a whole run: a shorter one would be given shorter steps, and flatter our error.
-    early_state = ac.metrics.final("state").between(0, case.t1 / 10)
-    metrics = {"answer": EFFORT if task == "metric" else early_state}
-    return ac.sweep(case.loop, starts, metrics=metrics, **options)["answer"].values
+    metric = EFFORT if task == "metric" else ac.metrics.final("state").between(0, case.t1 / 10)
+    return ac.sweep(case.loop, starts, metrics={"answer": metric}, **options)["answer"].values
 
 
 def time_ours(case, task):

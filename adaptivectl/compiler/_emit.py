@@ -33,10 +33,12 @@ class Shape(NamedTuple):
 
 
 class Module:
-    """The functions of one kernel, and the cells that they agree on."""
+    """The functions of one kernel, and the cells that they agree on. `ordered` is `Writer`'s."""
 
-    def __init__(self, shape: Shape, shared: Iterable[Node], block: Mapping[Node, int]) -> None:
-        self.shape = shape
+    def __init__(
+        self, shape: Shape, shared: Iterable[Node], block: Mapping[Node, int], *, ordered: bool
+    ) -> None:
+        self.shape, self.ordered = shape, ordered
         self.places = {node: Place("block", cell) for node, cell in block.items()}
         self.shared: list[Node] = list(shared)
         self.scratch_cells = 0
@@ -96,7 +98,7 @@ class _Function:
     def __init__(self, module: Module, level: Level, frames: tuple[str, ...] = ()) -> None:
         self._module, self._level, self._frames = module, level, frames
         width = 1 if level == Level.SHARED else module.shape.width
-        self._writer = Writer(width, module.definitions, self._load)
+        self._writer = Writer(width, module.definitions, self._load, ordered=module.ordered)
         self._places = dict(module.places)
         self._areas = {"shared": "%shared"}
 

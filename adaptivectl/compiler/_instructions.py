@@ -41,12 +41,21 @@ def _scalar(dtype: Any) -> str:
 
 
 class Writer:
-    """The lines of one function. `load` fetches a node that is not in `values`."""
+    """The lines of one function. `load` fetches a node that is not in `values`.
+
+    If `ordered`, LLVM must leave the loads and stores of lanes in the order written.
+    """
 
     def __init__(
-        self, width: int, definitions: dict[str, str], load: Callable[[Node], str]
+        self,
+        width: int,
+        definitions: dict[str, str],
+        load: Callable[[Node], str],
+        *,
+        ordered: bool = False,
     ) -> None:
         self.width, self._definitions, self._load = width, definitions, load
+        self._volatile = " volatile" * ordered
         self.values: dict[Node, str] = {}
         self.lines: list[str] = []
         self.label = "entry"
@@ -99,10 +108,11 @@ class Writer:
         if integer != cells:
             widen = "sext" if node.dtype.kind == "b" else "zext"
             value = self.emit(f"{widen} {integer} {value} to {cells}")
-        self.lines.append(f"store {cells} {value}, {address}, align 8")
+        self.lines.append(f"store{self._volatile} {cells} {value}, {address}, align 8")
 
     def load(self, address: str, dtype: Any) -> str:
-        return self._from_cells(self.emit(f"load {self.vector('i64')}, {address}, align 8"), dtype)
+        cells = self.emit(f"load{self._volatile} {self.vector('i64')}, {address}, align 8")
+        return self._from_cells(cells, dtype)
 
     def broadcast(self, address: str, dtype: Any, invariant: bool) -> str:
         """One cell in every lane. An invariant one is read again where needed, never spilled."""

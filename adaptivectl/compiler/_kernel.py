@@ -20,6 +20,9 @@ from ._machine import Library, Target, host
 _CACHE_LINE_CELLS = 8
 # In steps times the cells that a step works on, each of which takes about 0.2 ns.
 _BRIEF_WORK = 2 * 10**8
+# Reordering loads and stores gains a small program about 5%. A larger one gains nothing, and
+# LLVM would spend half of its time on it.
+_MOST_NODES_REORDERED = 20_000
 
 
 class Iteration(Protocol):
@@ -86,9 +89,11 @@ class Program:
         held = dict.fromkeys([*columns, *kept])
         cells = {node: cell for cell, node in enumerate(held, _driver.FIRST_FREE_CELL)}
         results_at = _driver.FIRST_FREE_CELL + len(held)
-        occupied = self._done_next.graph.input(U64, Level.STEP)
+        graph = self._done_next.graph
+        occupied = graph.input(U64, Level.STEP)
         shape = _shape(target, len(held))
-        module = Module(shape, shared, cells | {occupied: _driver.ROW_CELL})
+        ordered = len(graph.nodes) > _MOST_NODES_REORDERED
+        module = Module(shape, shared, cells | {occupied: _driver.ROW_CELL}, ordered=ordered)
 
         starts = {cells[node]: self._first.get(node, node) for node in kept}
         module.define("start", Level.ROW, starts | {_driver.DONE_CELL: self._done_first})
