@@ -21,14 +21,16 @@ lint: $(VENV)/.lint
 	$(BIN)/mypy --cache-dir=/dev/null
 	$(BIN)/lint-imports
 
-# Builds the wheel, and runs the command line from it, away from this checkout.
+# Builds the wheel, and runs the command line from it, away from this checkout. The tests
+# reproduce the other two papers.
 wheel: $(VENV)/.package
 	rm -rf dist
 	$(BIN)/uv build --quiet --wheel --python $(BIN)/python
 	$(INSTALL) --no-deps --target dist/installed dist/*.whl
 	test -f dist/installed/adaptivectl/py.typed
 	cd dist && PYTHONPATH=installed installed/bin/adaptivectl roa chain --out chain
-	cd dist && PYTHONPATH=installed installed/bin/adaptivectl reproduce --out papers
+	cd dist && PYTHONPATH=installed installed/bin/adaptivectl reproduce omni-robot --out papers
+	cd dist && PYTHONPATH=installed installed/bin/adaptivectl reproduce morphing-aircraft --out papers
 
 benchmarks: $(VENV)/.peers
 	$(BIN)/python benchmarks/all.py

@@ -128,15 +128,12 @@ def test_chattering_is_named(engine, field, start):
 
 def test_step_limit_is_labelled_and_a_long_run_is_not_cut(engine):
     loop = ac.ClosedLoop(SecondOrder(damping=0))
-    capped = ac.region_of_attraction(loop, [[1, 0]], t1=1e3, max_steps=50, engine=engine)
-    assert (capped["outcome"].item(), capped["reason"].item()) == (
-        Outcome.FAILED,
-        Reason.STEP_LIMIT,
-    )
+    options = {"over": {"plant.damping": [0, 0.01]}, "engine": engine}
+    capped = ac.region_of_attraction(loop, [1, 0], t1=1e3, max_steps=50, **options)
+    assert (capped["outcome"] == Outcome.FAILED).all()
+    assert (capped["reason"] == Reason.STEP_LIMIT).all()
     t1 = 7e4 if engine == "xla" else 1.4e6
-    long = ac.region_of_attraction(
-        loop, [1, 0], t1=t1, over={"plant.damping": [0, 0.01]}, engine=engine
-    )
+    long = ac.region_of_attraction(loop, [1, 0], t1=t1, **options)
     assert (long["reason"] == Reason.NONE).all()
     assert long["steps"].max() > 1.4 * t1
 

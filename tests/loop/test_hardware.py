@@ -139,19 +139,18 @@ def test_a_map_over_delay_equals_separate_loops(chain):
         np.testing.assert_allclose(end, single["end"], atol=1e-9)
 
 
-@pytest.mark.parametrize("delay", [0.07, 0.1])
-def test_gradient_through_samples_and_delay_matches_finite_differences(delay):
+def test_gradient_through_samples_and_delay_matches_finite_differences():
     def cost(values):
         hardware = Hardware(sample_time=0.05, delay=values[0], queue=4)
         loop = ac.ClosedLoop(SecondOrder(), StateFeedback(values[1:]), hardware=hardware)
         run = ac.simulate(loop, [1, 0], t1=3.02, rtol=1e-10, atol=1e-12)
         return (ac.metrics.ise("x") + ac.metrics.ise("u"))(run)
 
-    values, step = jnp.array([delay, 2.0, 0.7]), 1e-6
-    compiled = jax.jit(cost)
+    compiled, slopes, step = jax.jit(cost), jax.jit(jax.grad(cost)), 1e-6
     # At a whole number of samples the cost has a kink, and the slope is that of a longer delay.
-    differences = [(compiled(values + step * e) - compiled(values)) / step for e in np.eye(3)]
-    np.testing.assert_allclose(jax.jit(jax.grad(cost))(values), differences, rtol=1e-4)
+    for values in jnp.array([[0.07, 2.0, 0.7], [0.1, 2.0, 0.7]]):
+        differences = [(compiled(values + step * e) - compiled(values)) / step for e in np.eye(3)]
+        np.testing.assert_allclose(slopes(values), differences, rtol=1e-4)
 
 
 @pytest.mark.parametrize(
