@@ -11,10 +11,12 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from ._graph import Level
+from ._graph import Level, flat
+from ._rules import ARITHMETIC
 
 _CUBIC_WORK = {"lu", "cholesky"}
 _LARGEST_UNROLLED = 10
+_MOST_VALUES_UNROLLED = 500
 
 
 class _Origin(NamedTuple):
@@ -47,6 +49,11 @@ def is_hard(equation: Any, is_known: Callable[[str], bool]) -> bool:
         )
         for inner in _equations(equation)
     )
+
+
+def is_long(equation: Any, args: Sequence[np.ndarray]) -> bool:
+    """Whether it is arithmetic on a great many different values, such as a whole table."""
+    return equation.primitive.name in ARITHMETIC and len(set(flat(args))) > _MOST_VALUES_UNROLLED
 
 
 class Beforehand:

@@ -43,7 +43,6 @@ class Module:
         self.shared: list[Node] = list(shared)
         self.scratch_cells = 0
         self.definitions: dict[str, str] = {}
-        self._inputs = len(self.shared)
         self._shared_cells = {node: cell for cell, node in enumerate(self.shared)}
         self._tables: dict[tuple[Node, ...], int] = {}
         self._routines: dict[Routine, str] = {}
@@ -83,8 +82,11 @@ class Module:
         _Function(self, level).define(name, {Place("block", c): n for c, n in stores.items()})
 
     def text(self) -> str:
-        """All functions so far, and `prepare`, which works out the shared values they read."""
-        _Function(self, Level.SHARED).define_prepare(self._inputs)
+        """All functions so far, and `prepare`, which works out the shared values they read.
+
+        The caller of `prepare` fills the cells that hold an input or a constant.
+        """
+        _Function(self, Level.SHARED).define_prepare()
         # Without the realigned stack, every spilled register straddles two cache lines.
         attributes = (
             'attributes #0 = { nounwind noinline alignstack=64 "stackrealign" '
@@ -101,6 +103,7 @@ class _Function:
         self._writer = Writer(width, module.definitions, self._load, ordered=module.ordered)
         self._places = dict(module.places)
         self._areas = {"shared": "%shared"}
+        self._prepared: set[int] = set()
 
     def define(self, name: str, stores: Mapping[Place, Node]) -> None:
         occupants = {place: node for node, place in self._places.items() if node.op == "input"}
@@ -129,13 +132,15 @@ class _Function:
         routine = self._module.routine(call.data)
         self._writer.lines.append(f"call void @{routine}({_ARGUMENTS}, {frames})")
 
-    def define_prepare(self, inputs: int) -> None:
+    def define_prepare(self) -> None:
         for cell, node in enumerate(self._module.shared):  # which grows as tables are met
-            if cell >= inputs:
-                self._share(node, cell)
+            self._share(node, cell)
         self._close("prepare")
 
     def _share(self, node: Node, cell: int) -> None:
+        if not node.args or cell in self._prepared:
+            return
+        self._prepared.add(cell)
         if node not in self._writer.values:
             for part in needed([node], Level.SHARED, known=self._writer.values)[0]:
                 self._compute(part)

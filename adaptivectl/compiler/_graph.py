@@ -228,6 +228,10 @@ class Graph:
         return None
 
 
+def flat(arrays: Iterable[np.ndarray]) -> list[Node]:
+    return [node for array in arrays for node in array.flat]
+
+
 def needed(
     roots: Iterable[Node], level: Level, known: Container[Node] = ()
 ) -> tuple[list[Node], list[Node]]:

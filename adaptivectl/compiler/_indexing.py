@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ._graph import BOOL, Graph, Level, Node
+from ._graph import BOOL, I64, Graph, Level, Node
 from ._rules import RULES, each, fold, maximum, minimum, rule
 
 # From this length on, a shared table is read from memory and not selected from.
@@ -18,19 +18,20 @@ def _clamped(index: Node, last: int) -> Node:
     return minimum(maximum(index, index.like(0)), index.like(last))
 
 
-def _read(array: Any, index: Sequence[Node]) -> Node:
+def _read(array: np.ndarray, index: Sequence[Node]) -> Node:
     """The element at an index that is within bounds."""
+    array = array[(*(int(i.data) if i.is_constant else slice(None) for i in index), ...)]
+    index = [i for i in index if not i.is_constant]
     if not index:
-        return array.item() if isinstance(array, np.ndarray) else array
-    head, *rest = index
-    if head.is_constant:
-        return _read(array[int(head.data)], rest)
-    options = [_read(part, rest) for part in array]
-    if len(options) >= _SHORTEST_TABLE and all(node.level <= Level.SHARED for node in options):
-        return head.graph.apply("lookup", (head,), options[0].dtype, tuple(options))
-    chosen = options[0]
-    for position, option in enumerate(options[1:], start=1):
-        chosen = head.eq(position).select(option, chosen)
+        return array.item()
+    if array.size >= _SHORTEST_TABLE and all(node.level <= Level.SHARED for node in array.flat):
+        place = index[0].to(I64)
+        for i, size in zip(index[1:], array.shape[1:], strict=True):
+            place = place * size + i.to(I64)
+        return place.graph.apply("lookup", (place,), array.flat[0].dtype, tuple(array.flat))
+    chosen, *options = (_read(array[k, ...], index[1:]) for k in range(len(array)))
+    for position, option in enumerate(options, start=1):
+        chosen = index[0].eq(position).select(option, chosen)
     return chosen
 
 

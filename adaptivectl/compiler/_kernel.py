@@ -2,8 +2,8 @@
 
 import ctypes
 import math
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import equinox as eqx
 import jax
@@ -13,7 +13,7 @@ from jaxtyping import Array, PyTree
 from . import _driver
 from ._cache import cached_object_code
 from ._emit import Module, Shape
-from ._graph import U64, Level, Node, needed
+from ._graph import U64, Level, Node, flat, needed
 from ._lowering import Lowering
 from ._machine import Library, Target, host
 
@@ -36,16 +36,41 @@ class Iteration(Protocol):
     def result(self, row: Array, state: Any) -> Any: ...
 
 
-def _flat(arrays: Iterable[np.ndarray]) -> list[Node]:
-    return [node for array in arrays for node in array.flat]
+class _SharedCells(NamedTuple):
+    """What the shared cells hold before `prepare`: for each, a position among the inputs
+    followed by the `constants`. So a table costs no code, however long it is.
+    """
+
+    constants: np.ndarray
+    sources: np.ndarray
+
+    @classmethod
+    def of(cls, cells: list[Node], inputs: list[Node]) -> "_SharedCells":
+        constants = [node for node in dict.fromkeys(cells) if node.is_constant]
+        positions = {node: position for position, node in enumerate(inputs + constants)}
+        return cls(
+            np.array([_to_cells(node.data).item() for node in constants], np.uint64),
+            np.array([positions.get(node, 0) for node in cells], np.intp),
+        )
+
+    def filled(self, inputs: list[Any]) -> np.ndarray:
+        values = [*(_to_cells(array).ravel() for array in inputs), self.constants]
+        return np.concatenate(values)[self.sources]
 
 
 class Program:
     """An iteration as LLVM IR."""
 
-    def __init__(self, iteration: Iteration, row: jax.ShapeDtypeStruct, target: Target) -> None:
+    def __init__(
+        self,
+        iteration: Iteration,
+        row: jax.ShapeDtypeStruct,
+        target: Target,
+        *,
+        only_if_faster: bool = False,
+    ) -> None:
         arrays, rest = eqx.partition(iteration, eqx.is_array)
-        lowering = Lowering()
+        lowering = Lowering(only_if_faster=only_if_faster)
         shared = [lowering.inputs(leaf, Level.SHARED) for leaf in jax.tree.leaves(arrays)]
         lowering.beforehand.add_inputs(shared)
         columns = lowering.inputs(row, Level.ROW)
@@ -64,11 +89,11 @@ class Program:
         result, self.result_shapes = trace("result", shapes)
         state = [lowering.inputs(leaf, Level.STEP) for leaf in jax.tree.leaves(shapes)]
         first, following = lower(start), lower(step, state)
-        self._first = dict(zip(_flat(state), _flat(first), strict=True))
-        self._next = dict(zip(_flat(state), _flat(following), strict=True))
+        self._first = dict(zip(flat(state), flat(first), strict=True))
+        self._next = dict(zip(flat(state), flat(following), strict=True))
         self._done_first, self._done_next = (lower(done, s)[0].item() for s in (first, following))
-        self._results = _flat(lower(result, state))
-        self._write(_flat(shared + lowering.beforehand.wanted), _flat([columns]), target)
+        self._results = flat(lower(result, state))
+        self._write(flat(shared + lowering.beforehand.wanted), flat([columns]), target)
         self.further_inputs = lowering.beforehand.compiled(jax.tree.leaves(arrays))
 
     def _kept(self) -> list[Node]:
@@ -109,7 +134,7 @@ class Program:
             results_at=results_at,
             results=self.result_cells,
         )
-        self.shared_cells = len(module.shared)
+        self.shared = _SharedCells.of(module.shared, shared)
         self.work_cells = shape.lanes * (
             3 * (results_at + self.result_cells) + module.scratch_cells
         )
@@ -130,15 +155,22 @@ def _to_cells(array: np.ndarray) -> np.ndarray:
 
 
 class Kernel:
-    """An iteration in native code. Raises `Unsupported` for what the compiler cannot take."""
+    """An iteration in native code. Raises `Unsupported` for what the compiler cannot take or,
+    with `only_if_faster`, would take long over and run no faster than XLA does.
+    """
 
     def __init__(
-        self, iteration: Iteration, row: jax.ShapeDtypeStruct, target: Target | None = None
+        self,
+        iteration: Iteration,
+        row: jax.ShapeDtypeStruct,
+        target: Target | None = None,
+        *,
+        only_if_faster: bool = False,
     ) -> None:
         target = target or host()
-        program = Program(iteration, row, target)
+        program = Program(iteration, row, target, only_if_faster=only_if_faster)
         self.shape, self.row_type = program.shape, row.dtype
-        self.shared_cells, self.work_cells = program.shared_cells, program.work_cells
+        self.shared, self.work_cells = program.shared, program.work_cells
         self.result_cells, self.result_shapes = program.result_cells, program.result_shapes
         self.further_inputs = program.further_inputs
         self._library = Library(cached_object_code(program.ir, target), target)
@@ -162,12 +194,8 @@ class Job:
         lanes, width, _ = kernel.shape
         self._quota = min(lanes, math.ceil(len(rows) / (threads * width)) * width)
         self.useful_threads = min(threads, math.ceil(len(rows) / self._quota))
-        self._shared = np.zeros(kernel.shared_cells, np.uint64)
-        offset = 0
         leaves = jax.tree.leaves(arrays)
-        for leaf in leaves + kernel.further_inputs(leaves):
-            self._shared[offset : offset + leaf.size] = _to_cells(leaf).ravel()
-            offset += leaf.size
+        self._shared = kernel.shared.filled(leaves + kernel.further_inputs(leaves))
         kernel.prepare(self._shared.ctypes.data, None, None)
         self._rows = _to_cells(np.asarray(rows, kernel.row_type))
         self._results = np.empty((len(rows), kernel.result_cells), np.uint64)

@@ -11,14 +11,15 @@ from jax.extend import core
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from . import _indexing, _linear_algebra  # noqa: F401  (they register their rules)
-from ._beforehand import Beforehand, is_hard
-from ._graph import F64, MOST_NODES, Graph, Level, Node, Routine, Unsupported, needed
+from ._beforehand import Beforehand, is_hard, is_long
+from ._graph import F64, MOST_NODES, Graph, Level, Node, Routine, Unsupported, flat, needed
 from ._rules import RULES, constants, each
 
 _SUBROUTINE = "adaptivectl_subroutine"
 # A shorter subroutine is inlined: it runs faster, and costs little to compile.
 _SHORTEST_ROUTINE = 500
 _LONGEST_SCAN = 1000
+_LARGEST_MATRIX_WORTH_UNROLLING = 12_000
 
 # Primitives that only wrap a jaxpr, and the parameter that holds it.
 _WRAPPERS = {
@@ -44,9 +45,10 @@ def subroutine(function: Callable[..., Any]) -> Callable[..., Any]:
 class Lowering:
     """Evaluates jaxprs on arrays of nodes, all in one graph."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, only_if_faster: bool = False) -> None:
+        self._only_if_faster = only_if_faster
         self.graph, self.beforehand = Graph(), Beforehand()
-        self._left: dict[Any, tuple[Any, list[np.ndarray]]] = {}
+        self._left: dict[Any, list[np.ndarray]] = {}
         self._routines: dict[Any, tuple[Any, list[Node], list[np.ndarray], Routine | None]] = {}
 
     def inputs(self, like: Any, level: Level) -> np.ndarray:
@@ -80,7 +82,7 @@ class Lowering:
         for shape in shapes:
             _check_fits(shape, equation.primitive.name)
         shared = not equation.effects and self.beforehand.can_give(args)
-        if shared and is_hard(equation, self._is_known):
+        if shared and (is_hard(equation, self._is_known) or is_long(equation, args)):
             results = self._left_to_xla(equation, args, shapes)
         else:
             results = self._apply(equation, args)
@@ -94,11 +96,12 @@ class Lowering:
         return name in RULES or name in _WRAPPERS or hasattr(self, f"_on_{name}")
 
     def _left_to_xla(self, equation: Any, args: list[np.ndarray], shapes: Any) -> list[np.ndarray]:
-        key = (id(equation), *(node for array in args for node in array.flat))
-        if key not in self._left:  # the equation is kept so that its id stays its own
-            self._left[key] = equation, [self.inputs(shape, Level.SHARED) for shape in shapes]
-            self.beforehand.wanted += [array for array in self._left[key][1] if array.size]
-        return self._left[key][1]
+        sizes = (array.shape for array in args)
+        key = (equation.primitive, *equation.params.items(), *sizes, *flat(args))
+        if key not in self._left:
+            self._left[key] = [self.inputs(shape, Level.SHARED) for shape in shapes]
+            self.beforehand.wanted += [array for array in self._left[key] if array.size]
+        return self._left[key]
 
     def _shaped(self, result: Any, aval: Any) -> np.ndarray:
         array = np.asarray(result, object).reshape(aval.shape)
@@ -110,6 +113,8 @@ class Lowering:
 
     def _apply(self, equation: Any, args: list[np.ndarray]) -> Any:
         name, params = equation.primitive.name, equation.params
+        if name == "dot_general" and self._only_if_faster:
+            _check_worth_unrolling(*args)
         if name in RULES:
             return RULES[name](self.graph, *args, **params)
         if name == "jit" and params["name"] == _SUBROUTINE:
@@ -172,8 +177,8 @@ class Lowering:
 
     def _subroutine(self, jaxpr: Any, args: list[np.ndarray]) -> list[np.ndarray]:
         """Values that hold still during a row are built in; only the others are passed."""
-        actual = [node for array in args for node in array.flat if node.level == Level.STEP]
-        built_in = (None if n.level == Level.STEP else n for array in args for n in array.flat)
+        actual = [node for node in flat(args) if node.level == Level.STEP]
+        built_in = (None if n.level == Level.STEP else n for n in flat(args))
         key = (id(jaxpr), *built_in)
         if key not in self._routines:
             self._routines[key] = self._define(jaxpr, args)
@@ -198,11 +203,21 @@ class Lowering:
             return formal[-1]
 
         results = self._run(jaxpr, [each(parameter, array) for array in args])
-        varying = dict.fromkeys(n for array in results for n in array.flat if n.level == Level.STEP)
+        varying = dict.fromkeys(n for n in flat(results) if n.level == Level.STEP)
         computed, read = needed(varying, Level.STEP)
         routine = Routine(tuple(n for n in read if n.level == Level.STEP), tuple(varying))
         # The jaxpr is kept so that its id stays its own.
         return jaxpr, formal, results, routine if len(computed) >= _SHORTEST_ROUTINE else None
+
+
+def _check_worth_unrolling(*factors: np.ndarray) -> None:
+    """XLA multiplies all lanes by one large matrix in a single, tuned routine."""
+    for matrix, other in (factors, factors[::-1]):
+        entries = sum(node.level <= Level.SHARED and not node.equals(0) for node in matrix.flat)
+        if entries > _LARGEST_MATRIX_WORTH_UNROLLING and any(
+            node.level > Level.SHARED for node in other.flat
+        ):
+            raise Unsupported(f"a matrix of {entries:,} entries any faster than XLA does")
 
 
 def _check_fits(aval: Any, name: str) -> None:

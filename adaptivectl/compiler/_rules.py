@@ -282,7 +282,7 @@ def _position_of(beats: Callable[[Node, Node], Node]) -> Rule:
     return search
 
 
-RULES |= {
+_REDUCTIONS = {
     "reduce_sum": _reduction(operator.add, 0),
     "reduce_prod": _reduction(operator.mul, 1),
     "reduce_max": _reduction(maximum, -math.inf),
@@ -296,3 +296,7 @@ RULES |= {
     "argmax": _position_of(operator.gt),
     "argmin": _position_of(operator.lt),
 }
+RULES |= _REDUCTIONS
+
+# These take an operation for each element. Moving or picking elements takes none.
+ARITHMETIC = {*_ELEMENTWISE, *_REDUCTIONS, "integer_pow", "round", "dot_general", "sort"}

@@ -1,5 +1,6 @@
 """Integrates batches of ODEs. Knows nothing about control."""
 
+from ._backends import full_precision
 from ._batch import Batch, Engine, Execution, Precision, Progress
 from ._curves import Quintic, may_exceed
 from ._diffrax import solve
@@ -23,6 +24,7 @@ __all__ = [
     "Watched",
     "choose",
     "choose_lazily",
+    "full_precision",
     "greater",
     "is_traced",
     "lesser",

@@ -5,6 +5,7 @@ import math
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
 import equinox as eqx
@@ -46,11 +47,18 @@ class Backend(Protocol):
         ...
 
 
+def full_precision(platform: str) -> AbstractContextManager[Any]:
+    """Some GPUs round the factors of a float32 product to 10 bits unless told otherwise. A CPU
+    never does, and telling it makes XLA's products several times slower.
+    """
+    return jax.default_matmul_precision(None if platform == "cpu" else "highest")
+
+
 class Native:
     """Threads that share one compiled kernel, and take rows from it as their lanes free up."""
 
-    def __init__(self, lanes: Lanes, row: jax.ShapeDtypeStruct) -> None:
-        self._kernel = Kernel(lanes, row)
+    def __init__(self, lanes: Lanes, row: jax.ShapeDtypeStruct, *, only_if_faster: bool) -> None:
+        self._kernel = Kernel(lanes, row, only_if_faster=only_if_faster)
 
     def launch(self, arrays: Arrays, rows: np.ndarray, crew: Crew) -> Work:
         job = self._kernel.job(arrays, rows, crew.threads)
@@ -86,8 +94,7 @@ class Xla:
             return program(eqx.combine(jax.tree.unflatten(tree, arrays), rest), rows, count)
 
         self._empty = np.zeros((capacity, *row.shape), row.dtype)
-        # Some GPUs round the factors of a float32 product to 10 bits unless told otherwise.
-        with jax.default_matmul_precision("highest"):
+        with full_precision(devices[0].platform):
             self._compiled = [
                 jax.jit(run)
                 .lower(*jax.device_put((arrays, self._empty, np.int32(0)), device))
@@ -153,6 +160,17 @@ def refilled_lanes(width: int, lanes: Lanes, rows: Array, count: Array) -> LaneR
     return jax.vmap(lanes.result, in_axes=-1)(rows.T, table)
 
 
+def single_lane(lanes: Lanes, rows: Array, count: Array) -> LaneResult:
+    """Step one row at a time. A long state fills a processor's vectors, and its caches, alone."""
+
+    def one(row: Array) -> LaneResult:
+        step = functools.partial(lanes.step, row)
+        lane = jax.lax.while_loop(lambda lane: ~lanes.done(row, lane), step, lanes.start(row))
+        return lanes.result(row, lane)
+
+    return _in_turn(one, rows, count)
+
+
 def mapped_diffrax(side_by_side: bool, lanes: Lanes, rows: Array, count: Array) -> LaneResult:
     """`diffeqsolve` for each row. On a CPU one at a time is several times faster than `vmap`."""
 
@@ -160,9 +178,10 @@ def mapped_diffrax(side_by_side: bool, lanes: Lanes, rows: Array, count: Array) 
         report = solve(lanes.system.bind(row), lanes.accuracy, None).report
         return LaneResult(report, None, jnp.bool_(False))
 
-    if side_by_side:
-        return jax.vmap(one)(rows)
+    return jax.vmap(one)(rows) if side_by_side else _in_turn(one, rows, count)
 
+
+def _in_turn(one: Callable[[Array], LaneResult], rows: Array, count: Array) -> LaneResult:
     def record(index: Array, results: LaneResult) -> LaneResult:
         return jax.tree.map(lambda r, v: r.at[index].set(v), results, one(rows[index]))
 

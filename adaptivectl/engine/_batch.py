@@ -16,7 +16,16 @@ from jaxtyping import PyTree
 
 from .._errors import InputError, unknown, whole_number
 from ..compiler import Unsupported
-from ._backends import Backend, Crew, Native, Work, Xla, mapped_diffrax, refilled_lanes
+from ._backends import (
+    Backend,
+    Crew,
+    Native,
+    Work,
+    Xla,
+    mapped_diffrax,
+    refilled_lanes,
+    single_lane,
+)
 from ._lanes import LaneResult, Lanes
 from ._supervision import Accuracy
 from ._system import System
@@ -30,6 +39,10 @@ _POLL_SECONDS = 0.1
 # Lanes, and rows a call, by platform.
 _XLA_SIZES = {"cpu": (64, 2048), "gpu": (2**15, _BLOCK_ROWS)}
 _DIFFRAX_ROWS = {"cpu": 256, "gpu": 2**12}
+# On a CPU, XLA runs a longer state than this faster by itself, at this many rows a call.
+_LONGEST_IN_XLA_LANES, _SINGLE_LANE_ROWS = 128, 256
+# With more, a single lane in XLA is as fast as native code, and compiles many times sooner.
+_MOST_STATES_UNROLLED = 500
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,15 +127,21 @@ def _compile(
         if engine == "diffrax":
             program = functools.partial(mapped_diffrax, device != "cpu")
             return Xla(program, lanes, row, _DIFFRAX_ROWS[device], execution.devices()), engine, why
+        states, held = lanes.sizes
         if device != "cpu":
             why = f"device={device!r} was asked for"
+        elif engine == "lanes" and states > _MOST_STATES_UNROLLED:
+            why = f"XLA is as fast as native code for {states:,} states"
         elif engine != "xla":
             try:
-                return Native(lanes, row), "native", "the compiler takes this model"
+                native = Native(lanes, row, only_if_faster=engine == "lanes")
+                return native, "native", "the compiler takes this model"
             except Unsupported as obstacle:
                 why = f"the compiler cannot take {obstacle}"
                 if engine == "native":
                     raise InputError(f"engine is 'native', but {why}. Use 'lanes'.") from None
+        if device == "cpu" and states + held > _LONGEST_IN_XLA_LANES:
+            return Xla(single_lane, lanes, row, _SINGLE_LANE_ROWS, execution.devices()), "xla", why
         width, capacity = _XLA_SIZES[device]
         program = functools.partial(refilled_lanes, width)
         return Xla(program, lanes, row, capacity, execution.devices()), "xla", why

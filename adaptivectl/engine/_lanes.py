@@ -98,6 +98,13 @@ class Lanes(eqx.Module):
             return VERNER
         return from_diffrax(solver or diffrax.Tsit5())
 
+    @property
+    def sizes(self) -> tuple[int, int]:
+        """How many numbers are integrated, and how many are held between breaks."""
+        shapes = eqx.filter_eval_shape(_initial, self.system)
+        integrated, held = (sum(leaf.size for leaf in jax.tree.leaves(part)) for part in shapes)
+        return integrated, held
+
     def start(self, row: Array) -> _Lane:
         def begin(row: Array, _: None) -> _Position:
             system = self.system.bind(row)

@@ -14,7 +14,17 @@ from jaxtyping import Array, Float, PyTree
 
 from .._errors import InputError, unknown
 from ..analysis import Options, Plan, Sweep
-from ..engine import Accuracy, Batch, Progress, Reason, Watched, postponed, solve, timing_leaves
+from ..engine import (
+    Accuracy,
+    Batch,
+    Progress,
+    Reason,
+    Watched,
+    full_precision,
+    postponed,
+    solve,
+    timing_leaves,
+)
 from ..loop import Metric, Trial, parameter
 
 Mode = Literal["auto", "forward", "reverse"]
@@ -147,7 +157,7 @@ class Sensitivities:
             with (
                 jax.enable_x64(execution.precision == "float64"),
                 jax.default_device(execution.devices()[0]),
-                jax.default_matmul_precision("highest"),
+                full_precision(execution.device),
             ):
                 results = _pull_back(trial, accuracy, padded, self._wrt)
             return jax.tree.map(lambda values: np.asarray(values)[: len(block)], results)

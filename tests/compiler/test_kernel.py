@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.special
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from jax.extend.random import threefry2x32_p
 
@@ -225,6 +225,36 @@ def test_shared_arrays_subroutines_and_tables(monkeypatch):
     assert_same_as_xla(function, ROWS, jnp.linspace(0, 1, 30), jnp.array(2.5))
 
 
+def read_tables(x, table):
+    """Reads with moving indices: from a parameter, its columns, a constant and derived values."""
+    fixed = np.sqrt(np.arange(table.size)).reshape(table.shape)
+    i, j, k = (abs(x[:3]) * 9).astype(int)
+    steady = jnp.searchsorted(jnp.abs(table[:, 0, 0]).cumsum(), 1.0, method="scan_unrolled")
+    return (
+        table[i, j, k],
+        table[i, 1, j] + table[:, j, 0].sum(),
+        table[steady, i, k],
+        jnp.asarray(fixed)[k, j, i],
+        (jnp.tanh(table) / table.max())[j, i, k],
+        (table > 0)[i, j, 0],
+    )
+
+
+@settings(max_examples=6)
+@given(st.tuples(*[st.integers(2, 12)] * 3))
+@example((12, 12, 12))
+def test_tables_of_any_shape_give_what_xla_gives(shape):
+    assert_same_as_xla(read_tables, ROWS, jnp.asarray(np.random.default_rng(0).normal(size=shape)))
+
+
+def test_a_longer_table_takes_no_more_code():
+    def lines(size):
+        iteration = Once(read_tables, (np.ones((8, size, size)),))
+        return Program(iteration, jax.ShapeDtypeStruct((4,), float), host()).ir.count("\n")
+
+    assert lines(40) < 1.1 * lines(10)
+
+
 def test_hard_work_on_shared_arrays_alone_is_done_beforehand_for_each_job():
     def function(x, matrix):
         square = matrix @ matrix.T + jnp.eye(12)
@@ -275,7 +305,9 @@ AVX2 = Target("x86_64-unknown-linux-gnu", "haswell", "+avx,+avx2,+fma")
     ],
     ids=["avx2", "arm", "apple"],
 )
-def test_code_compiles_for_other_processors(target, magic):
+@pytest.mark.parametrize("most_nodes", [0, 10**6], ids=["as a large program", "as a small one"])
+def test_code_compiles_for_other_processors(target, magic, most_nodes, monkeypatch):
+    monkeypatch.setattr("adaptivectl.compiler._kernel._MOST_NODES_REORDERED", most_nodes)
     program = Program(Once(sample_program), jax.ShapeDtypeStruct((4,), float), target)
     assert object_code(program.ir, target).startswith(magic)
 

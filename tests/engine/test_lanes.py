@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.integrate
-from models import Cubic, Lag, SecondOrder
+from models import Cubic, Lag, SecondOrder, autonomous
 
 import adaptivectl as ac
 from adaptivectl.analysis import Plan, Sweep
 from adaptivectl.engine import Accuracy
-from adaptivectl.engine._backends import mapped_diffrax, refilled_lanes
+from adaptivectl.engine._backends import full_precision, mapped_diffrax, refilled_lanes
 from adaptivectl.engine._lanes import Lanes
 from adaptivectl.engine._methods import from_diffrax
 from adaptivectl.engine._rosenbrock import Rosenbrock
@@ -112,13 +112,49 @@ def test_batched_programs_lower_for_cuda_without_host_calls(chain, kind):
     )
     arrays, rest = eqx.partition(lanes, eqx.is_array)
     traced = jax.jit(lambda a, *rows: program(eqx.combine(a, rest), *rows))
-    text = (
-        traced.trace(arrays, np.zeros((64, 3)), np.int32(5))
-        .lower(lowering_platforms=("cuda",))
-        .as_text()
-    )
+    with full_precision("gpu"):
+        traced = traced.trace(arrays, np.zeros((64, 3)), np.int32(5))
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
+    assert products or kind != "stiff"
+    assert all("HIGHEST" in line for line in products)
     assert "stablehlo.while" in text
     assert "callback" not in text
+
+
+class Decays(ac.Controller):
+    """Weights that each decay at their own rate, and whose mean is the command."""
+
+    rates: ac.Real
+
+    def initial_state(self, t, x, r):
+        return jnp.ones_like(self.rates)
+
+    def law(self, t, x, state, r):
+        return ac.Action(state.mean()[None], -self.rates * state)
+
+
+def test_a_long_state_runs_through_xla_one_row_at_a_time():
+    rates, starts = np.linspace(2, 5, 600), np.linspace(-1, 1, 300)
+    loop, end = ac.ClosedLoop(Lag(), Decays(rates)), ac.metrics.final("x")
+    table = ac.sweep(loop, starts, t1=2, metrics={"end": end}, threads=1)
+    assert table.attrs["path"] == "xla"
+    assert "601 states" in table.attrs["path_reason"]
+    forced = np.mean((np.exp(-2) - np.exp(-2 * rates)) / (rates - 1))
+    np.testing.assert_allclose(table["end"].squeeze(), starts * np.exp(-2) + forced, atol=1e-6)
+    _, slopes = ac.gradient(loop, [0.5], t1=2, cost=end, wrt="x")
+    assert slopes["x"] == pytest.approx(np.exp(-2), rel=1e-6)
+
+
+def test_a_large_dense_matrix_is_left_to_xla_and_a_sparse_one_is_not():
+    def run(matrix):
+        loop = autonomous(lambda x: -(matrix @ jnp.tile(x, 120)).mean()[None])
+        table = ac.sweep(loop, [1], t1=2, metrics={"end": ac.metrics.final("state")})
+        assert table["end"].item() == pytest.approx(np.exp(-2), rel=1e-5)
+        return table.attrs["path"]
+
+    assert run(np.full((120, 120), 1 / 120)) == "xla"
+    assert run(np.eye(120)) == "native"
 
 
 @pytest.mark.skipif(HAS_GPU, reason="a GPU is present")
