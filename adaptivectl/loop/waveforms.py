@@ -151,7 +151,7 @@ class Table(Waveform):
                 )
 
     def _passed(self, t: Array) -> Array:
-        return jnp.searchsorted(self.times, t, side="right", method="scan_unrolled")
+        return jnp.searchsorted(self.times, t, side="right")
 
     def at(self, t: Array) -> Array:
         passed, last = self._passed(t), self.times.size - 1
