@@ -14,27 +14,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from ._system import Ending, Span, System, typical_size
+from ._system import Ending, Span, System, Wrapper, typical_size
 
 
-class Guarded(System):
+class Guarded(Wrapper):
     """`system`, with `y` and `memory` each paired with a tangent."""
 
-    system: System
     direction: PyTree
 
     @classmethod
     def along(cls, system: System, tangents: PyTree) -> "Guarded":
         """Guard the leaves of `system` whose entry in `tangents` is not None."""
         return cls(system, random_direction(system, tangents))
-
-    @property
-    def t1(self) -> Array:
-        return self.system.t1
-
-    @property
-    def has_breaks(self) -> bool:
-        return self.system.has_breaks
 
     def bind(self, row: Array) -> Self:
         return type(self)(self.system.bind(row), self.direction)

@@ -20,7 +20,7 @@ from .._errors import InputError
 from ..compiler import subroutine
 from ._dependence import Trait, traits_of
 from ._guard import random_direction
-from ._system import Ending, Reason, Span, System, choose, lesser
+from ._system import Ending, Reason, Span, System, Wrapper, choose, lesser
 
 _REMEDY = (
     "crosses a switch or a quantiser's step (sign, round, floor, or a `where` that jumps), and "
@@ -126,14 +126,13 @@ class _Tally(NamedTuple):
     past: tuple[PyTree, PyTree]
 
 
-class Watched(System):
+class Watched(Wrapper):
     """`system`, reporting the `reason` for its end and the time of its `first_jump`.
 
     In `nudged` the differentiated parameters are slightly changed: by `bind`, if they are the
     positions `wrt` of a row.
     """
 
-    system: System
     nudged: System
     suspects: _Suspects = eqx.field(static=True)
     wrt: tuple[int, ...] = eqx.field(static=True, default=())
@@ -151,14 +150,6 @@ class Watched(System):
         for run in np.flatnonzero(np.isfinite(reports["first_jump"]) & ~diverged)[:1]:
             time, start = reports["first_jump"][run], run % starts
             raise InputError(f"The gradient is refused: at t = {time:.4g}, start {start} {_REMEDY}")
-
-    @property
-    def t1(self) -> Array:
-        return self.system.t1
-
-    @property
-    def has_breaks(self) -> bool:
-        return self.system.has_breaks
 
     def bind(self, row: Array) -> Self:
         moved = row + _nudge(row) * random_direction(row) * np.isin(range(row.size), self.wrt)

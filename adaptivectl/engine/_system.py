@@ -131,6 +131,20 @@ class System(eqx.Module):
         """What a saved trajectory holds at time `t`."""
 
 
+class Wrapper(System):
+    """A system built on another, whose end and breaks it keeps."""
+
+    system: System
+
+    @property
+    def t1(self) -> Array:
+        return self.system.t1
+
+    @property
+    def has_breaks(self) -> bool:
+        return self.system.has_breaks
+
+
 class Point(NamedTuple):
     """A system's whole state at one time, with `y` as a flat vector."""
 
