@@ -1,9 +1,11 @@
-"""The loops that the suite times: those that ship, and three written as a user would."""
+"""The loops that the suite times: those that ship, and others written as a user would."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 import jax.numpy as jnp
 import numpy as np
+from jax.scipy.ndimage import map_coordinates
 
 import adaptivectl as ac
 
@@ -85,6 +87,28 @@ class GravityLearner(ac.Controller):
         return ac.Action(regressor @ state - 10 * surface, -self.rate * regressor.T @ surface)
 
 
+class TwoLayerLaw(ac.Controller):
+    """Feedback, plus a fixed network with two hidden layers."""
+
+    first: ac.Real
+    second: ac.Real
+    last: ac.Real
+
+    def law(self, t, x, state, r):
+        hidden = jnp.tanh(self.second @ jnp.tanh(self.first @ x))
+        return ac.Action(self.last @ hidden - 3 * (x[1] + 2 * x[0]))
+
+
+class TabulatedForce(Duffing):
+    """A force read from a square table that covers both states from -3 to 3."""
+
+    forces: ac.Real
+
+    def dynamics(self, t, x, u):
+        force = map_coordinates(self.forces, (x + 3) * ((len(self.forces) - 1) / 6), order=1)
+        return jnp.array([x[1], u[0] - force])
+
+
 @dataclass
 class Case:
     """Starts are uniform within `spread` of the default. Gradients are with respect to `gain`."""
@@ -116,9 +140,31 @@ def ball_and_beam():
     return Case(loop, 8, [0.005, 0.01, 0.005, 0.01], "reference.value")
 
 
-def radial_basis():
-    centres = np.reshape(np.meshgrid(np.linspace(-2, 2, 10), np.linspace(-2, 2, 5)), (2, -1)).T
-    return Case(ac.ClosedLoop(Duffing(), RadialBasisLaw(centres)), 20, [2, 2], "controller.rate")
+def radial_basis(*counts):
+    axes = (np.linspace(-2, 2, count) for count in counts)
+    centres = np.reshape(np.meshgrid(*axes), (2, -1)).T
+    law = RadialBasisLaw(centres, rate=250 / len(centres))
+    return Case(ac.ClosedLoop(Duffing(), law), 20, [2, 2], "controller.rate")
+
+
+def two_layers(width):
+    normal = np.random.default_rng(0).normal
+    law = TwoLayerLaw(*(normal(size=(b, a)) / a**0.5 for a, b in pairwise((2, width, width, 1))))
+    return Case(ac.ClosedLoop(Duffing(), law), 20, [1, 1], "controller.last")
+
+
+def tabulated(size):
+    axis = np.linspace(-3, 3, size)
+    plant = TabulatedForce(np.sin(axis)[:, None] + np.tanh(axis))
+    loop = ac.ClosedLoop(plant, ac.controllers.StateFeedback([[2, 1]]))
+    return Case(loop, 20, [1.5, 1.5], "controller.gain")
+
+
+def logged(rows):
+    times = np.linspace(0, 20, rows)
+    log = ac.waveforms.Table(times, np.sin(times) + np.random.default_rng(0).normal(0, 0.1, rows))
+    loop = ac.ClosedLoop(Duffing(), ac.controllers.StateFeedback([[3, 2]]), disturbance=log)
+    return Case(loop, 20, [1, 1], "controller.gain")
 
 
 CASES = {
@@ -133,8 +179,16 @@ CASES = {
     "trigonometric": lambda: Case(
         ac.ClosedLoop(SpinningPendulum(), SineCanceller()), 20, [1.5, 1], "controller.rate"
     ),
-    "50 neurons": radial_basis,
+    "50 neurons": lambda: radial_basis(10, 5),
     "two-link arm": lambda: Case(
         ac.ClosedLoop(TwoLinkArm(), GravityLearner()), 15, [1] * 4, "controller.rate"
     ),
+}
+# Timed as maps alone, against the peers that can take them in reasonable time.
+LARGE_CASES = {
+    "400 neurons": (lambda: radial_basis(20, 20), ("heyoka", "lax.map", "vmap")),
+    "2,000 neurons": (lambda: radial_basis(50, 40), ("heyoka", "lax.map", "vmap")),
+    "two layers of 128": (lambda: two_layers(128), ("lax.map", "vmap")),
+    "100 by 100 table": (lambda: tabulated(100), ("lax.map", "vmap")),
+    "2,000-row log": (lambda: logged(2000), ("lax.map", "vmap")),
 }

@@ -19,7 +19,7 @@ from pathlib import Path
 import harness  # isort: skip
 import numpy as np
 import peers
-from cases import CASES
+from cases import CASES, LARGE_CASES
 from equations import Equations
 from matplotlib.figure import Figure
 
@@ -71,13 +71,18 @@ def time_ours(case, task):
     return {"cold": first, "seconds": seconds, "megabytes": megabytes}
 
 
+def tasks_of(name):
+    return TASKS if name in CASES else TASKS[:1]
+
+
 def measure(name, task):
-    case = CASES[name]()
+    makers = PEERS | MAP_PEERS if task == "map" else PEERS
+    make_case, names = LARGE_CASES.get(name) or (CASES[name], makers)
+    case = make_case()
     record = {"case": name, "task": task, **time_ours(case, task), "curves": {}, "diffrax": {}}
     equations, starts = Equations(case, task), case.starts(10_000)
     y0, horizon = np.asarray(equations.initials(starts)), case.t1 / (10 if task == "map" else 1)
-    makers = PEERS | MAP_PEERS if task == "map" else PEERS
-    solvers = {peer: solve for peer, make in makers.items() if (solve := make(equations))}
+    solvers = {peer: solve for peer in names if (solve := makers[peer](equations))}
     exact = solvers["lax.map"](y0[:SAMPLE], horizon, 1e-11)[:, equations.answer]
 
     def error(values):
@@ -154,7 +159,7 @@ def draw(records, path):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("cases", nargs="*", default=list(CASES))
+    parser.add_argument("cases", nargs="*", default=list(CASES | LARGE_CASES))
     parser.add_argument("--out", type=Path, default=Path("results/benchmarks"))
     parser.add_argument("--task", choices=TASKS, help="measure one row in this process")
     arguments = parser.parse_args()
@@ -166,11 +171,12 @@ def main():
         return
     # Each row has a process of its own, so that its cold time and its memory are its own.
     for name in arguments.cases:
-        for task in TASKS:
+        for task in tasks_of(name):
             subprocess.run(
                 [sys.executable, __file__, name, "--task", task, "--out", arguments.out], check=True
             )
-    files = (arguments.out / f"{name} {task}.json" for name in CASES for task in TASKS)
+    rows = (f"{name} {task}" for name in CASES | LARGE_CASES for task in tasks_of(name))
+    files = (arguments.out / f"{row}.json" for row in rows)
     records = [json.loads(file.read_text()) for file in files if file.exists()]
     sizes = (f"{size:,} (ms)" for size in SIZES)
     header = (
@@ -184,7 +190,8 @@ def main():
     )
     print(harness.machine(), end="\n\n")
     harness.print_table(header, map(table_row, records))
-    draw(records, arguments.out / "work-precision.png")
+    if drawn := [record for record in records if record["case"] in CASES]:
+        draw(drawn, arguments.out / "work-precision.png")
 
 
 if __name__ == "__main__":
