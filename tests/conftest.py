@@ -34,3 +34,9 @@ def chain():
 @pytest.fixture(params=["native", "xla", "diffrax"])
 def engine(request):
     return request.param
+
+
+@pytest.fixture(params=["native", "diffrax"])
+def integrator(request):
+    """An engine for each way to step. XLA takes the same steps as native code."""
+    return request.param

@@ -73,16 +73,16 @@ def test_van_der_pol_area():
     assert not (roa["outcome"] == Outcome.FAILED).any()
 
 
-def test_saturated_feedback_holds_the_unit_interval(engine):
+def test_saturated_feedback_holds_the_unit_interval(integrator):
     loop = ac.ClosedLoop(Lag(pole=-1), ac.controllers.StateFeedback([[3]], limit=1))
     x = np.linspace(-1.51, 1.51, 60)
-    roa = ac.region_of_attraction(loop, x[:, None], t1=30, engine=engine)
+    roa = ac.region_of_attraction(loop, x[:, None], t1=30, engine=integrator)
     np.testing.assert_array_equal(roa["outcome"] == Outcome.CONVERGED, abs(x) < 1)
 
 
-def test_a_saddle_is_not_converged(engine):
+def test_a_saddle_is_not_converged(integrator):
     loop = autonomous(lambda x: jnp.array([x[1], x[0] - x[0] ** 3 - 0.5 * x[1]]), 2)
-    roa = ac.region_of_attraction(loop, [[1e-9, 0]], t1=60, engine=engine)
+    roa = ac.region_of_attraction(loop, [[1e-9, 0]], t1=60, engine=integrator)
     assert roa["outcome"].item() == Outcome.UNDECIDED
 
 
@@ -240,7 +240,7 @@ def test_other_solvers(solver, path):
     assert table["settling_time"].item() == pytest.approx(np.log(1000), rel=1e-4)
 
 
-def test_limits_and_angles(engine):
+def test_limits_and_angles(integrator):
     class Rotor(SecondOrder):
         angles = ("position",)
 
@@ -253,10 +253,10 @@ def test_limits_and_angles(engine):
 
     # Undamped, the speed peaks at the start's position: between steps, and only just too high.
     grazing = ac.Grid(position=[-0.9999, -1.0001])
-    roa = ac.region_of_attraction(ac.ClosedLoop(Rotor(damping=0)), grazing, t1=3, engine=engine)
+    roa = ac.region_of_attraction(ac.ClosedLoop(Rotor(damping=0)), grazing, t1=3, engine=integrator)
     assert roa["reason"].values.tolist() == [Reason.NONE, Reason.LIMIT]
     turned = ac.region_of_attraction(
-        ac.ClosedLoop(Pendulum()), [[13, 0]], t1=30, escape=5, engine=engine
+        ac.ClosedLoop(Pendulum()), [[13, 0]], t1=30, escape=5, engine=integrator
     )
     assert turned["outcome"].item() == Outcome.CONVERGED
 

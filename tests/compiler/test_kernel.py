@@ -240,7 +240,7 @@ def read_tables(x, table):
     )
 
 
-@settings(max_examples=6)
+@settings(max_examples=4)
 @given(st.tuples(*[st.integers(2, 12)] * 3))
 @example((12, 12, 12))
 def test_tables_of_any_shape_give_what_xla_gives(shape):

@@ -24,20 +24,20 @@ def driven(reference, plant=INTEGRATOR, **hardware):
     return ac.ClosedLoop(plant, PassThrough(), reference=reference, hardware=Hardware(**hardware))
 
 
-def test_no_stage_sees_the_next_sample(engine):
+def test_no_stage_sees_the_next_sample(integrator):
     loop = driven(lambda t: jnp.where(t < 1, 1.0, 0.5), Lag(), sample_time=1)
     for t1, expected in [(1, 1 - np.exp(-1)), (2, 0.5 + (0.5 - np.exp(-1)) * np.exp(-1))]:
-        end = ac.sweep(loop, t1=t1, metrics=END, engine=engine)["end"].item()
+        end = ac.sweep(loop, t1=t1, metrics=END, engine=integrator)["end"].item()
         assert end == pytest.approx(expected, abs=1e-7)
 
 
-def test_held_feedback_shrinks_by_one_minus_kh(engine):
+def test_held_feedback_shrinks_by_one_minus_kh(integrator):
     loop = ac.ClosedLoop(INTEGRATOR, StateFeedback([[1]]), hardware=Hardware(sample_time=0.1))
     gains = np.array([3, 19.5, 20.5])
     over = {"controller.gain[0, 0]": gains}
-    table = ac.sweep(loop, [[1]], t1=1, over=over, metrics=END, engine=engine)
+    table = ac.sweep(loop, [[1]], t1=1, over=over, metrics=END, engine=integrator)
     np.testing.assert_allclose(table["end"].values.ravel(), (1 - 0.1 * gains) ** 10, rtol=1e-11)
-    table = ac.sweep(loop, [[1]], t1=30, over=over, metrics=END, engine=engine)
+    table = ac.sweep(loop, [[1]], t1=30, over=over, metrics=END, engine=integrator)
     assert table["outcome"].values.ravel().tolist() == [0, 0, Outcome.DIVERGED]
 
 

@@ -9,7 +9,7 @@ from adaptivectl import metrics as m
 from adaptivectl import waveforms as w
 
 
-def test_step_metrics_agree_with_python_control(engine):
+def test_step_metrics_agree_with_python_control(integrator):
     dampings = [0.1, 0.3, 0.7, 1.5]
     metrics = {
         "RiseTime": m.rise_time("position", final=1),
@@ -18,7 +18,9 @@ def test_step_metrics_agree_with_python_control(engine):
         "Peak": m.peak("position"),
     }
     loop = ac.ClosedLoop(SecondOrder(frequency=2), disturbance=1.0)
-    table = ac.sweep(loop, t1=30, over={"plant.damping": dampings}, metrics=metrics, engine=engine)
+    table = ac.sweep(
+        loop, t1=30, over={"plant.damping": dampings}, metrics=metrics, engine=integrator
+    )
     for index, damping in enumerate(dampings):
         system = control.tf(4, [1, 4 * damping, 4])
         info = control.step_info(system, np.linspace(0, 30, 30_001))
@@ -26,7 +28,7 @@ def test_step_metrics_agree_with_python_control(engine):
             assert table[name][index].item() == pytest.approx(info[name], abs=1.5e-3), name
 
 
-def test_metrics_of_a_decay_match_their_closed_forms(engine):
+def test_metrics_of_a_decay_match_their_closed_forms(integrator):
     expected = {
         m.ise("x"): 1 / 4,
         m.iae("x"): 1 / 2,
@@ -47,7 +49,7 @@ def test_metrics_of_a_decay_match_their_closed_forms(engine):
         (m.ise("x") - 3 * m.itse("x"), 1 / 16),
     ]
     metrics = {f"m{k}": metric for k, (metric, _) in enumerate(pairs)}
-    table = ac.sweep(ac.ClosedLoop(Lag(2)), [1], t1=10, metrics=metrics, engine=engine)
+    table = ac.sweep(ac.ClosedLoop(Lag(2)), [1], t1=10, metrics=metrics, engine=integrator)
     np.testing.assert_allclose([table[k].item() for k in metrics], [v for _, v in pairs], rtol=2e-5)
 
 
@@ -87,11 +89,11 @@ def test_total_variation_counts_jumps_and_unsettled_is_nan():
     ],
     ids=lambda pulse: type(pulse).__name__,
 )
-def test_a_pulse_is_not_stepped_over(pulse, engine):
+def test_a_pulse_is_not_stepped_over(pulse, integrator):
     loop = ac.ClosedLoop(Lag(), disturbance=pulse)
-    table = ac.sweep(loop, t1=10, metrics={"peak": m.peak("x")}, engine=engine)
+    table = ac.sweep(loop, t1=10, metrics={"peak": m.peak("x")}, engine=integrator)
     assert table["peak"].item() == pytest.approx(1 - np.exp(-0.01), rel=1e-8)
-    assert table.attrs["path"] == engine
+    assert table.attrs["path"] == integrator
 
 
 def test_waveform_values_and_derivatives():
