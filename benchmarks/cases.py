@@ -184,7 +184,7 @@ CASES = {
         ac.ClosedLoop(TwoLinkArm(), GravityLearner()), 15, [1] * 4, "controller.rate"
     ),
 }
-# Timed as maps alone, against the peers that can take them in reasonable time.
+# Timed as maps alone, and against only these peers, to keep the suite short.
 LARGE_CASES = {
     "400 neurons": (lambda: radial_basis(20, 20), ("heyoka", "lax.map", "vmap")),
     "2,000 neurons": (lambda: radial_basis(50, 40), ("heyoka", "lax.map", "vmap")),
