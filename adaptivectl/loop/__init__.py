@@ -9,7 +9,7 @@ from ._metric import Interval, Windowed
 from ._norm import length
 from ._parameters import parameter, parameter_paths, parameter_sign
 from ._part import NonNegative, Part, Positive, Real, check_shape, describe
-from ._plant import Plant
+from ._plant import Plant, state_scales
 from ._revision import is_installed, revision
 from ._snapshot import Snapshot
 from ._trial import Column, Outcome, Trial
@@ -45,4 +45,5 @@ __all__ = [
     "parameter_paths",
     "parameter_sign",
     "revision",
+    "state_scales",
 ]

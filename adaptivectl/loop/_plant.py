@@ -2,14 +2,16 @@
 
 import abc
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._errors import InputError, unknown
-from ._part import Part
+from .._errors import InputError, positive_number, unknown
+from ..engine import is_traced
+from ._part import Part, check_shape
 
 
 class Plant(Part):
@@ -27,7 +29,8 @@ class Plant(Part):
     ```
 
     **Optional attributes:** `angles`, the states and outputs whose errors wrap at 2 pi and which
-    never count towards `escape`; `units`, from a name to its unit, for plots.
+    never count towards `escape`; `units`, from a name to its unit, for plots; `scales`, from a
+    state's name to its typical size, which may be a property that depends on parameters.
     """
 
     if TYPE_CHECKING:  # mypy would take an `AbstractVar` for a dataclass field
@@ -36,9 +39,12 @@ class Plant(Part):
         def state_names(self) -> tuple[str, ...]: ...
         @property
         def input_names(self) -> tuple[str, ...]: ...
+        @property
+        def scales(self) -> Mapping[str, Any]: ...
     else:
         state_names: eqx.AbstractVar[tuple[str, ...]]
         input_names: eqx.AbstractVar[tuple[str, ...]]
+        scales = {}  # annotated, it would reorder the fields of a subclass that uses the name
     angles: ClassVar[tuple[str, ...]] = ()
     units: ClassVar[Mapping[str, str]] = {}
 
@@ -56,6 +62,14 @@ class Plant(Part):
         for name in self.angles:
             if name not in (*self.state_names, *self.output_names):
                 raise unknown("angle", name, self.state_names)
+        for name, size in _declared_scales(self).items():
+            label = f"{type(self).__name__}'s scales[{name!r}]"
+            if name not in self.state_names:
+                raise unknown("state in scales", name, self.state_names)
+            if is_traced(size):
+                check_shape(label, size, ())
+            else:
+                positive_number(label, size)
 
     @abc.abstractmethod
     def dynamics(
@@ -85,3 +99,22 @@ class Plant(Part):
     ) -> dict[str, Array]:
         """Further named quantities, for plots and metrics."""
         return {}
+
+
+def state_scales(plant: Plant) -> Float[Array, " states"]:
+    """The size that the plant declares for each state, or zero. It has no derivative."""
+    declared = _declared_scales(plant)
+    sizes = jnp.array([declared.get(name, 0.0) for name in plant.state_names], float)
+    return jax.lax.stop_gradient(sizes)
+
+
+def _declared_scales(plant: Plant) -> Mapping[str, Any]:
+    scales: Any = plant.scales
+    if isinstance(scales, Mapping):
+        return scales
+    if "scales" in plant.__dataclass_fields__:  # a parameter of the user's that has this name
+        return {}
+    raise InputError(
+        f"{type(plant).__name__}'s scales is {scales!r}. Give typical sizes by state, as in "
+        f"{{{plant.state_names[0]!r}: 1e-6}}."
+    )
