@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any, Unpack
 
 import numpy as np
@@ -79,6 +79,11 @@ class Margin:
         )
 
 
+def length_name(varied: Container[Any]) -> str:
+    """The coordinate that holds the length of each run. A state may be called t1."""
+    return "run_t1" if "t1" in varied else "t1"
+
+
 def _outcomes(runs: xr.Dataset, parameter: str) -> np.ndarray:
     """A row of outcomes for each value."""
     return runs["outcome"].values.reshape(runs.sizes[parameter], -1)
@@ -134,7 +139,8 @@ class _Search:
 
     def _with(self, earlier: xr.Dataset | None, values: np.ndarray, t1: float) -> Margin:
         values = np.unique(values)
-        runs = self.run(values, t1).assign_coords(t1=(self.parameter, np.full(values.size, t1)))
+        runs = self.run(values, t1)
+        runs.coords[length_name(runs.coords)] = (self.parameter, np.full(values.size, t1))
         if earlier is not None:
             options: Any = {"data_vars": "all", "coords": "minimal", "compat": "override"}
             runs = xr.concat([runs, earlier], self.parameter, **options)

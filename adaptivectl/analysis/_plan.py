@@ -98,9 +98,14 @@ def as_starts(loop: ClosedLoop, starts: Any) -> Starts:
     return Points(dict(zip(names, array.T, strict=True)))
 
 
-def _changed(loop: ClosedLoop, values: Mapping[str, np.ndarray]) -> ClosedLoop:
-    """As `with_parameters`, without checking again the values that the loop already has."""
-    new = {p: v for p, v in values.items() if not np.array_equal(parameter(loop, p), v)}
+def _changed(loop: ClosedLoop, values: Mapping[str, Any]) -> ClosedLoop:
+    """As `with_parameters`, without checking again the arrays that the loop already has."""
+
+    def has(path: str) -> bool:
+        own = parameter(loop, path)
+        return isinstance(own, jax.Array) and np.array_equal(own, values[path])
+
+    new = {path: value for path, value in values.items() if not has(path)}
     return loop.with_parameters(new) if new else loop
 
 
@@ -109,8 +114,9 @@ class Plan:
 
     Runs are numbered in the order of `sizes`, whose last dimension varies fastest.
 
-    **Attributes:** `loop`, with room for every swept value; `starts`; `over`; `columns`, what
-    the numbers of a row stand for; `sizes`, the dimensions of the result; `count`.
+    **Attributes:** `given`, the caller's loop; `loop`, one with room for every swept value;
+    `starts`; `over`; `columns`, what the numbers of a row stand for; `sizes`, the dimensions of
+    the result; `count`.
     """
 
     def __init__(self, loop: ClosedLoop, starts: Any, over: Mapping[str, Any] | None) -> None:
@@ -130,7 +136,7 @@ class Plan:
         self.sizes = {path: len(values) for path, values in self.over.items()} | self.starts.sizes
         self.count = math.prod(self.sizes.values())
         self._extremes = self.starts.extremes()
-        self.loop = self._with_room(loop)
+        self.given, self.loop = loop, self._with_room(loop)
 
     def _with_room(self, loop: ClosedLoop) -> ClosedLoop:
         """Check the least and the greatest value of each parameter, and set optional ones."""

@@ -1,21 +1,29 @@
 """One run of a batch, again, as a full trajectory."""
 
+import contextlib
+import functools
 import json
 import re
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import diffrax
+import equinox as eqx
 import numpy as np
 import xarray as xr
 
 from .._errors import InputError, unknown
-from ..loop import ClosedLoop, Outcome, describe
+from ..loop import ClosedLoop, Outcome, describe, loop_revision
+from ._angles import _declaring
+from ._margin import length_name
 from ._plan import check_loop, column_for
+from ._results import versions
 from ._simulate import Run, simulate
 from ._storage import as_dataset
 
 _SETTINGS = ("t1", "tolerance", "escape", "rtol", "atol")
+_REMEDY = "Give the loop that made the result."
 
 
 def replay(
@@ -30,8 +38,7 @@ def replay(
 
     **Arguments:**
 
-    - `loop`: the loop that made the result. One with other parts or numbers is refused; a change
-      to the code inside a part cannot be seen.
+    - `loop`: the loop that made the result. One with other parts, numbers or code is refused.
     - `result`: a batched result, narrowed to one run by `sel` or `isel` unless `worst` is given.
     - `worst`: the name of a metric. It picks the run that diverged or failed soonest or, if none
       did, the one where the metric is undefined or largest.
@@ -47,21 +54,36 @@ def replay(
         )
     if worst is not None:
         point = _worst(point, worst)
-    names, recorded = json.loads(point.attrs["varied"]), json.loads(point.attrs["loop"])
-    _check_same(loop, recorded, names)
-    values = {name: _value(point, name) for name in names}
-    swept = {n: v for n, v in values.items() if column_for(loop, n).kind == "parameter"}
+    values = {name: _value(point, name) for name in json.loads(point.attrs["varied"])}
+    if "angles" in point.attrs:
+        loop = _with_angles(loop, tuple(json.loads(point.attrs["angles"])))
+    try:
+        swept = {n: v for n, v in values.items() if column_for(loop, n).kind == "parameter"}
+        loop = loop.with_parameters(swept)
+    except InputError as error:
+        raise InputError(f"loop is not the recorded one. {error} {_REMEDY}") from None
+    _check_numbers(loop, json.loads(point.attrs["loop"]), swept)
     settings: Any = {name: float(point.attrs[name]) for name in _SETTINGS}
-    if "t1" in point.coords:  # a margin's runs differ in length
-        settings["t1"] = point["t1"].item()
-    return simulate(
-        loop.with_parameters(swept),
+    if (length := length_name(values)) in point.coords:  # a margin's runs differ in length
+        settings["t1"] = point[length].item()
+    run = simulate(
+        loop,
         {name: value for name, value in values.items() if name not in swept},
         ts=ts,
         solver=_recorded_solver(point.attrs["solver"]) if solver is None else solver,
         max_steps=point.attrs.get("max_steps"),
         **settings,
     )
+    _check_code(loop_revision(run._problem()[0].revision), point.attrs)
+    return run
+
+
+def _with_angles(loop: ClosedLoop, angles: tuple[str, ...]) -> ClosedLoop:
+    """The loop as `basins` ran it, with the angles that it found."""
+    plant = loop.plant
+    if angles == tuple(plant.angles):
+        return loop
+    return eqx.tree_at(lambda loop: loop.plant, loop, _declaring(plant, angles))
 
 
 def _worst(result: xr.Dataset, name: str) -> xr.Dataset:
@@ -99,24 +121,35 @@ def _recorded_solver(name: str) -> diffrax.AbstractSolver | None:
     return kind()
 
 
-def _check_same(loop: ClosedLoop, recorded: Any, varied: list[str]) -> None:
-    """Refuse a loop that differs from the record, other than in the parameters that varied."""
-
-    def at(path: str) -> Any:
-        node = recorded
-        for key in re.findall(r"[^.\[\], ]+", path):
-            node = node[int(key) if isinstance(node, list) else key]
-        return node
-
-    remedy = "Give the loop that made the result."
-    try:
-        paths = [name for name in varied if column_for(loop, name).kind == "parameter"]
-        loop = loop.with_parameters({path: at(path) for path in paths})
-    except InputError as error:
-        raise InputError(f"loop is not the recorded one. {error} {remedy}") from None
+def _check_numbers(loop: ClosedLoop, recorded: Any, swept: dict[str, np.ndarray]) -> None:
+    """Refuse a loop that differs from the record, once that has this run's parameters too."""
+    for path, value in swept.items():
+        *branches, leaf = re.findall(r"[^.\[\], ]+", path)
+        with contextlib.suppress(LookupError):  # other parts, which the comparison will name
+            node = functools.reduce(lambda node, key: node[_key(node, key)], branches, recorded)
+            node[_key(node, leaf)] = value.tolist()
     for path, mine, theirs in _differences(describe(loop), recorded, "loop"):
         if path != "loop.hardware.queue":  # room for the longest delay in the batch
-            raise InputError(f"{path} is {mine}, but the result records {theirs}. {remedy}")
+            raise InputError(f"{path} is {mine}, but the result records {theirs}. {_REMEDY}")
+
+
+def _key(node: Any, key: str) -> Any:
+    return int(key) if isinstance(node, list) else key
+
+
+def _check_code(revision: str, record: Mapping[Any, Any]) -> None:
+    if record.get("revision", revision) == revision:
+        return
+    if record["versions"] == versions():
+        raise InputError(
+            "The loop's code, or a value that it reads, was edited after the result was made. "
+            "Undo the edit, or make the result again."
+        )
+    warnings.warn(
+        "The loop's code does not trace as it did when the result was made. Either it was "
+        f"edited, or that comes of the other versions that made it: {record['versions']}.",
+        stacklevel=3,
+    )
 
 
 def _differences(mine: Any, theirs: Any, path: str) -> Iterator[tuple[str, Any, Any]]:

@@ -2,15 +2,15 @@
 
 import contextlib
 import dataclasses
+import functools
 import io
 import sys
 import types
+from pathlib import Path
 from typing import Any
 
 import cloudpickle
 import equinox as eqx
-
-from ..loop import is_installed
 
 # What making a class sets up by itself.
 _REMADE = {"_abc_impl", "__dict__", "__weakref__", "__dataclass_fields__", "__dataclass_params__"}
@@ -21,6 +21,17 @@ def pickled(value: Any) -> bytes:
     with contextlib.ExitStack() as registrations:
         _Pickler(buffer, registrations).dump(value)
     return buffer.getvalue()
+
+
+@functools.cache
+def _is_installed(name: str) -> bool:
+    """Whether the module of this name is a library, as opposed to a user's own code."""
+    if name.partition(".")[0] in {*sys.stdlib_module_names, "adaptivectl"}:
+        return True
+    if name == "__main__" or name not in sys.modules:
+        return False
+    file = Path(getattr(sys.modules[name], "__file__", None) or "")
+    return file.suffix != ".py" or bool({"site-packages", "dist-packages"} & set(file.parts))
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -35,14 +46,14 @@ class _Pickler(cloudpickle.Pickler):
             self._send_by_value(value.__name__)
         elif isinstance(value, type | types.FunctionType) and value.__module__:
             self._send_by_value(value.__module__)
-            importable = is_installed(value.__module__) and "<locals>" not in value.__qualname__
+            importable = _is_installed(value.__module__) and "<locals>" not in value.__qualname__
             if isinstance(value, type) and issubclass(value, eqx.Module) and not importable:
                 return _reduce_module_class(value)
         return super().reducer_override(value)
 
     def _send_by_value(self, name: str) -> None:
         known = name in cloudpickle.list_registry_pickle_by_value()
-        if name in sys.modules and not known and not is_installed(name):
+        if name in sys.modules and not known and not _is_installed(name):
             module = sys.modules[name]
             if module.__name__ == name:
                 cloudpickle.register_pickle_by_value(module)

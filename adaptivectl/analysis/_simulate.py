@@ -12,7 +12,7 @@ from jaxtyping import Array, PyTree
 
 from .._errors import InputError, numbers
 from ..engine import Accuracy, Batch, Execution, Reason, is_traced, solve
-from ..loop import ClosedLoop, Metric, Outcome, Snapshot, Trial, check_shape
+from ..loop import ClosedLoop, Metric, Outcome, Snapshot, Trial, check_shape, loop_revision
 from ._plan import check_loop, checked_metrics, column_for, default_escape, make_trial
 
 RTOL, ATOL, TOLERANCE = 1e-6, 1e-8, 1e-3
@@ -61,7 +61,12 @@ class Run(eqx.Module):
         if self.t.ndim > 1:
             return jax.vmap(lambda run: run.measure(metrics))(self)
         trial, accuracy, row = self._problem()
-        trial = trial.measuring(checked_metrics(metrics))
+        made_by, trial = loop_revision(trial.revision), trial.measuring(checked_metrics(metrics))
+        if loop_revision(trial.revision) != made_by:
+            raise InputError(
+                "The loop's code, or a value that it reads, was edited after this run, so a "
+                "metric would not be of these samples. Simulate again, or undo the edit."
+            )
         if is_traced((trial, accuracy, row)):
             report = solve(trial.bind(row), accuracy, None).report
         else:

@@ -12,7 +12,7 @@ import xarray as xr
 
 from .._errors import InputError, unknown
 from ..engine import Accuracy, Batch, Engine, Execution, Precision, Progress
-from ..loop import ClosedLoop, Metric, describe
+from ..loop import ClosedLoop, Metric, describe, loop_revision
 from ._plan import Plan, checked_metrics
 from ._results import check_metric_names, variables, versions
 from ._simulate import ATOL, RTOL, TOLERANCE
@@ -88,7 +88,8 @@ class Sweep:
         """The attributes of a result: the loop, the settings, the versions and the path."""
         solver = self.accuracy.solver
         return {
-            "loop": json.dumps(describe(self.plan.loop)),
+            "loop": json.dumps(describe(self.plan.given)),
+            "revision": loop_revision(self.trial.revision),
             **self.plan.starts.record(),
             "varied": json.dumps([column.name for column in self.plan.columns]),
             "metrics": json.dumps(describe(self.trial.metrics)),

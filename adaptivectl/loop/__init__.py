@@ -3,6 +3,7 @@
 from ..engine import is_traced
 from ._closed_loop import ClosedLoop
 from ._controller import Action, Controller
+from ._digest import digest
 from ._dynamics import Dynamics, State
 from ._hardware import Hardware
 from ._metric import Interval, Windowed
@@ -10,7 +11,7 @@ from ._norm import length
 from ._parameters import parameter, parameter_paths, parameter_sign
 from ._part import NonNegative, Part, Positive, Real, check_shape, describe
 from ._plant import Plant, state_scales
-from ._revision import is_installed, revision
+from ._revision import loop_revision, revision
 from ._snapshot import Snapshot
 from ._trial import Column, Outcome, Trial
 from .metrics import Metric
@@ -38,9 +39,10 @@ __all__ = [
     "Windowed",
     "check_shape",
     "describe",
-    "is_installed",
+    "digest",
     "is_traced",
     "length",
+    "loop_revision",
     "parameter",
     "parameter_paths",
     "parameter_sign",

@@ -1,14 +1,12 @@
 """A plant and a controller, joined."""
 
-import contextlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import fields, replace
 from typing import Any, Self
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 from jaxtyping import Array
 
 from .._errors import InputError
@@ -19,6 +17,7 @@ from ._hardware import Hardware
 from ._parameters import parameter, parameter_paths, replaced, with_field
 from ._part import Part, Real, check_shape, describe
 from ._plant import Plant
+from ._revision import snapshot_shapes
 from ._snapshot import Snapshot, named_parts
 from .waveforms import Waveform, as_waveform
 
@@ -78,14 +77,16 @@ class ClosedLoop(Part):
 
     def shapes(self) -> Snapshot:
         """The shape of everything in a snapshot. Tracing the loop for them also checks it."""
+        self._check_settings()
+        return snapshot_shapes(self)
+
+    def _check_settings(self) -> None:
         if self.target is not None:
             if self.reference is not None:
                 raise InputError("target and reference are both set. Give only one of them.")
             states = (len(self.plant.state_names),)
             check_shape("target", self.target, states, why="one number for each state")
         self.hardware.check_usable(len(self.plant.output_names), len(self.plant.input_names))
-        with _catching_model_slips():
-            return eqx.filter_eval_shape(_first_snapshot, self)
 
     @property
     def controller_state_names(self) -> tuple[str, ...]:
@@ -93,9 +94,12 @@ class ClosedLoop(Part):
 
         A name that the plant uses too gets the prefix "controller_".
         """
+        state = jax.eval_shape(
+            lambda: Dynamics(self, Dynamics.default_start(self)).initial_controller_state()
+        )
         names = (
             f"{name}{position + 1}" if part.ndim else name
-            for name, part in named_parts(self.shapes().controller_state).items()
+            for name, part in named_parts(state).items()
             for position in range(part.size)
         )
         return tuple(f"controller_{n}" if n in self.plant.state_names else n for n in names)
@@ -112,7 +116,7 @@ class ClosedLoop(Part):
             loop = replaced(loop, path, value)
         loop._check_sample_time()
         if len(jax.tree.leaves(loop)) > len(jax.tree.leaves(self)):  # an optional number was set
-            loop.shapes()
+            loop._check_settings()
         return loop
 
     def __repr__(self) -> str:
@@ -141,29 +145,3 @@ def _as_call(record: Any) -> str:
         items = list(map(_as_call, record[:_ITEMS_SHOWN])) + ["..."] * (len(record) > _ITEMS_SHOWN)
         return f"[{', '.join(items)}]"
     return f"{record:.6g}" if isinstance(record, float) else repr(record)
-
-
-@contextlib.contextmanager
-def _catching_model_slips() -> Iterator[None]:
-    # Left to itself, JAX reads x[5] of a shorter array as its last element.
-    checked_before = jax.config.jax_check_static_indices
-    jax.config.update("jax_check_static_indices", True)
-    try:
-        yield
-    except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError) as error:
-        error.add_note(
-            "In a plant or a law, use jax.numpy in place of numpy and math, and "
-            "jnp.where(condition, a, b) in place of `if`."
-        )
-        raise
-    finally:
-        jax.config.update("jax_check_static_indices", checked_before)
-
-
-@eqx.filter_jit  # so that a loop's structure is traced once
-def _first_snapshot(loop: ClosedLoop) -> Snapshot:
-    dynamics = Dynamics(loop, Dynamics.default_start(loop))
-    t = jnp.zeros(())
-    state, held = dynamics.initial()
-    dynamics.field(t, state, held)
-    return dynamics.snapshot(t, state, held)

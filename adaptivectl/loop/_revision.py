@@ -1,89 +1,147 @@
-"""Notices when users' code changes under a running process, as it does in a notebook.
+"""Tells whether a model still computes what it did, as it may not after an edit in a notebook.
 
-Compiled code is found again by a loop's classes. Those stay the same when a constant or a helper
-that a model reads is redefined, so what the code can reach is part of the key too.
+Compiled code, results and streams all know a model by the digest of its traced code.
 """
 
-import dataclasses
+import contextlib
 import functools
-import sys
-import types
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+import equinox as eqx
 import jax
-import numpy as np
+import jax.numpy as jnp
 
-_WRAPPED = ("method", "fget", "__func__", "__wrapped__")
+from .._errors import InputError
+from ._digest import Traced, digest
+from ._dynamics import Dynamics
+from ._metric import Metric
+from ._plant import Plant
+from ._probes import Outline, probe, probe_arguments, probe_metrics
+from ._snapshot import Snapshot, check_plant_names
+from ._stepping import only_steps
 
+if TYPE_CHECKING:
+    from ._closed_loop import ClosedLoop
 
-def revision(*parts: Any) -> int:
-    """A number that changes with the users' code in `parts`, and with the globals it reads."""
-    return hash(tuple(_marks(parts, {}, frozenset(), numbers=False)))
+_DIGITS = 16
+_MOST_REMEMBERED = 1024
 
-
-@functools.cache
-def is_installed(name: str) -> bool:
-    """Whether the module of this name is a library, as opposed to a user's own code."""
-    if name.partition(".")[0] in {*sys.stdlib_module_names, "adaptivectl"}:
-        return True
-    if name == "__main__" or name not in sys.modules:
-        return False
-    file = Path(getattr(sys.modules[name], "__file__", None) or "")
-    return file.suffix != ".py" or bool({"site-packages", "dist-packages"} & set(file.parts))
-
-
-@functools.lru_cache(maxsize=1024)
-def _names(code: types.CodeType) -> frozenset[str]:
-    nested = (_names(c) for c in code.co_consts if isinstance(c, types.CodeType))
-    return frozenset(code.co_names).union(*nested)
+# JAX keeps no trace from one value of this to another.
+_epoch = jax.make_user_context()
+# The models, each with a digest, that a second trace has confirmed.
+_confirmed: set[Any] = set()
+# The models in which JAX reuses its trace of a function, and so would not see an edit to it.
+_hiding: set[Any] = set()
 
 
-def _marks(
-    value: Any, seen: dict[int, Any], names: frozenset[str], *, numbers: bool
-) -> Iterator[Any]:
-    """`names` are those that the referring code uses. A loop's own `numbers` are left out, since
-    they are arguments of the compiled code; all others are built into it.
+def revision(model: "ClosedLoop | Plant", metrics: Mapping[str, Metric] | None = None) -> int:
+    """A number that changes with what the model and the metrics compute, but not with their
+    parameters. It costs one trace of the users' code in them.
     """
-    if isinstance(value, float | int | str | np.generic | np.ndarray | jax.Array):
-        if numbers:
-            yield id(value) if isinstance(value, jax.Array) else np.asarray(value).tobytes()
-        return
-    if value is None or id(value) in seen:
-        return
-    seen[id(value)] = value  # kept alive, so that its id is not reused
-    children: Any = ()
-    if isinstance(value, list | tuple | dict):
-        children = value.values() if isinstance(value, dict) else value
-    elif isinstance(value, functools.partial):
-        children, numbers = [value.func, value.args, value.keywords], True
-    elif isinstance(value, types.FunctionType):
-        if not is_installed(str(value.__module__)):
-            yield value.__code__
-            names, numbers = _names(value.__code__), True
-            children = [value.__globals__.get(name) for name in sorted(names)]
-            children += [value.__defaults__, *map(_contents, value.__closure__ or ())]
-    elif isinstance(value, types.ModuleType):
-        del seen[id(value)]  # other code may read other names from it
-        if not is_installed(value.__name__):
-            read = (vars(value).get(name) for name in sorted(names))
-            children = [item for item in read if not isinstance(item, types.ModuleType)]
-    elif isinstance(value, type):
-        own = [vars(base) for base in value.__mro__ if not is_installed(base.__module__)]
-        children = [
-            v for members in own for k, v in members.items() if k == "__call__" or k[:2] != "__"
-        ]
-        numbers = True
-    elif dataclasses.is_dataclass(value):
-        children = [type(value), *(getattr(value, f.name) for f in dataclasses.fields(value))]
-    else:  # a wrapped method or function, or an object that holds settings
-        members = getattr(value, "__dict__", {})
-        children = [members[name] for name in sorted(names & members.keys())]
-        children += [type(value), *(getattr(value, name, None) for name in _WRAPPED)]
-    for child in children:
-        yield from _marks(child, seen, names, numbers=numbers)
+    own = _identified(probe, model, *probe_arguments(model))
+    if isinstance(model, Plant):
+        return int(own, 16) << 4 * _DIGITS
+    now, needs_samples = _examined(_Known(own, model))
+    if needs_samples:
+        raise InputError(
+            f"{type(model.controller).__name__}'s state moves only in next_state, which runs once "
+            "a sample, and hardware.sample_time is not set. Give the loop "
+            "Hardware(sample_time=...), or return the state's rate from `law`."
+        )
+    return int(own + _identified(probe_metrics, dict(metrics or {}), now, now, now.t), 16)
 
 
-def _contents(cell: types.CellType) -> Any:
-    return cell.cell_contents if cell != types.CellType() else None
+def loop_revision(revision: int) -> str:
+    """The part of a revision that does not depend on the metrics, as a result records it."""
+    return f"{revision >> 4 * _DIGITS:0{_DIGITS}x}"
+
+
+def snapshot_shapes(loop: "ClosedLoop") -> Snapshot:
+    return _examined(_Known(_identified(probe, loop, *probe_arguments(loop)), loop))[0]
+
+
+def _identified(calls: Callable[..., Any], model: Any, *arguments: Any) -> str:
+    outline = Outline(model)
+    marks = digest(outline.marks)
+    if not outline.foreign:
+        return marks[:_DIGITS]
+
+    def trace() -> Traced:
+        return Traced(calls, model, *arguments)
+
+    def trace_anew() -> Traced:
+        with _catching_model_slips(), _epoch(object() if kind in _hiding else None):
+            return trace()
+
+    kind = (marks, *(getattr(part, "__code__", type(part)) for part in outline.foreign))
+    first = trace_anew()
+    if (kind, first.digest) not in _confirmed:
+        second = trace()  # as the engines will
+        if kind not in _hiding and second.inner and second.inner & trace().inner:
+            _hiding.add(kind)
+            first = trace_anew()
+        if first.digest != second.digest and kind in _hiding:
+            jax.clear_caches()
+            _confirmed.clear()
+            second = trace()
+        if first.digest != second.digest:
+            raise InputError(
+                "The model computes something else each time it is called. Its code runs only "
+                "while it is compiled, so random noise from NumPy or `random`, or a reading of "
+                "the clock, would become one constant. For sensor noise give Hardware(noise=...), "
+                "and for a disturbance draw the samples first and give a waveforms.Table."
+            )
+        if len(_confirmed) >= _MOST_REMEMBERED:
+            _confirmed.clear()
+        _confirmed.add((kind, first.digest))
+    return digest([marks, first.digest])[:_DIGITS]
+
+
+class _Known:
+    """A loop, equal to any other with its digest."""
+
+    def __init__(self, digest: str, loop: "ClosedLoop") -> None:
+        self.digest, self.loop = digest, loop
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Known) and self.digest == other.digest
+
+
+class _Findings(NamedTuple):
+    shapes: Snapshot
+    needs_samples: bool
+
+
+@functools.lru_cache(maxsize=_MOST_REMEMBERED)
+def _examined(known: _Known) -> _Findings:
+    """Tracing a whole loop also checks that its parts fit together."""
+    loop = vars(known).pop("loop")  # so that the cache holds no arrays
+    check_plant_names(loop.plant)
+
+    def first_snapshot(loop: "ClosedLoop") -> Snapshot:
+        dynamics = Dynamics(loop, Dynamics.default_start(loop))
+        return dynamics.snapshot(jnp.zeros(()), *dynamics.initial())
+
+    with _catching_model_slips():
+        return _Findings(eqx.filter_eval_shape(first_snapshot, loop), only_steps(loop))
+
+
+@contextlib.contextmanager
+def _catching_model_slips() -> Iterator[None]:
+    # Left to itself, JAX reads x[5] of a shorter array as its last element.
+    checked_before = jax.config.jax_check_static_indices
+    jax.config.update("jax_check_static_indices", True)
+    try:
+        yield
+    except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError) as error:
+        error.add_note(
+            "In a plant or a law, use jax.numpy in place of numpy and math, and "
+            "jnp.where(condition, a, b) in place of `if`."
+        )
+        raise
+    finally:
+        jax.config.update("jax_check_static_indices", checked_before)

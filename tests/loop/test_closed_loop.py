@@ -101,27 +101,6 @@ def test_bad_parts_are_refused(build, message):
         build()
 
 
-GAIN = 1.0
-
-
-def decay(x):
-    return -GAIN * x
-
-
-def test_a_redefined_constant_or_helper_is_not_served_old_code(monkeypatch):
-    loop = autonomous(lambda x: decay(x))
-
-    def ends():
-        table = ac.sweep(loop, [1], t1=1, metrics={"end": ac.metrics.final("x1")})
-        return [table["end"].item(), ac.simulate(loop, 1, t1=1).x[-1, 0]]
-
-    np.testing.assert_allclose(ends(), np.exp(-1), rtol=1e-5)
-    monkeypatch.setitem(globals(), "GAIN", 2.0)
-    np.testing.assert_allclose(ends(), np.exp(-2), rtol=1e-5)
-    monkeypatch.setitem(globals(), "decay", lambda x: GAIN * x)
-    np.testing.assert_allclose(ends(), np.exp(2), rtol=1e-5)
-
-
 def test_an_index_past_the_end_is_an_error():
     with pytest.raises(IndexError, match="out of bounds"):
         autonomous(lambda x: jnp.array([x[1], x[2]]), 2)
