@@ -111,6 +111,9 @@ def expression(op, args):
         return f" {OPERATORS[op]} ".join(args)
     if op in ("neg", "convert"):
         return f"{'-' if op == 'neg' else '1.0 * '}{args[0]}"
+    if op in ("max", "min"):
+        a, b = args if op == "min" else args[::-1]
+        return f"select(lt({a}, {b}), {args[0]}, {args[1]})"
     if op not in (*FUNCTIONS, *LOGIC, "select"):
         raise NotImplementedError(f"no scalar form of {op}")
     return f"{LOGIC.get(op, op)}({', '.join(args)})"

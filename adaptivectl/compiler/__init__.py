@@ -4,5 +4,6 @@ from ._cache import cache_compiled_code
 from ._graph import Unsupported
 from ._kernel import Iteration, Kernel
 from ._lowering import subroutine
+from ._sparsity import sparse
 
-__all__ = ["Iteration", "Kernel", "Unsupported", "cache_compiled_code", "subroutine"]
+__all__ = ["Iteration", "Kernel", "Unsupported", "cache_compiled_code", "sparse", "subroutine"]

@@ -15,12 +15,15 @@ cell after that one is its count of fresh lanes.
 
 from string import Template
 
+from ._graph import Unsupported
+
 ROW_CELL, DONE_CELL, FIRST_FREE_CELL = 0, 1, 2
 # The counters that threads share, one cache line apart. That of rows taken comes first.
 FINISHED, STOP, COUNTERS = 8, 16, 24
 
 _DRIVER = Template("""
 declare i64 @llvm.cttz.i64(i64, i1)
+$declarations
 
 define internal void @copy(ptr %to, i64 %to_stride, ptr %from, i64 %from_stride, i64 %count) {
 entry:
@@ -97,9 +100,18 @@ exit:
   ret void
 }
 
+define void @begin(ptr %shared) #0 {
+entry:
+$flush
+  call void @prepare(ptr %shared, ptr null, ptr null, i64 0)
+$restore
+  ret void
+}
+
 define void @run(ptr %shared, ptr %live, ptr %rows, ptr %out, i64 %count, ptr %counters,
                  i64 %quota, ptr %steps_left) #0 {
 entry:
+$flush
   %fresh = getelementptr [$block x i64], ptr %live, i64 1
   %spent = getelementptr [$block x i64], ptr %live, i64 2
   %scratch = getelementptr [$block x i64], ptr %live, i64 3
@@ -204,13 +216,46 @@ stepped:
 exit:
   %rest = load i64, ptr %spent_count
   call void @flush(ptr %shared, ptr %spent, ptr %scratch, ptr %out, i64 %rest, ptr %counters)
+$restore
   ret void
 }
 """)
 
 
-def driver(*, width: int, columns: int, results_at: int, results: int) -> str:
+# XLA has the processor take subnormal numbers for zero, so native code does too while it runs.
+_X86_MODE = {
+    "declarations": """
+declare void @llvm.x86.sse.stmxcsr(ptr)
+declare void @llvm.x86.sse.ldmxcsr(ptr)""",
+    "flush": """
+  %callers_mode = alloca i32
+  %own_mode = alloca i32
+  call void @llvm.x86.sse.stmxcsr(ptr %callers_mode)
+  %mode = load i32, ptr %callers_mode
+  %flushing = or i32 %mode, u0x8040
+  store i32 %flushing, ptr %own_mode
+  call void @llvm.x86.sse.ldmxcsr(ptr %own_mode)""",
+    "restore": "  call void @llvm.x86.sse.ldmxcsr(ptr %callers_mode)",
+}
+_ARM_MODE = {
+    "declarations": """
+declare i64 @llvm.aarch64.get.fpcr()
+declare void @llvm.aarch64.set.fpcr(i64)""",
+    "flush": """
+  %mode = call i64 @llvm.aarch64.get.fpcr()
+  %flushing = or i64 %mode, u0x1000000
+  call void @llvm.aarch64.set.fpcr(i64 %flushing)""",
+    "restore": "  call void @llvm.aarch64.set.fpcr(i64 %mode)",
+}
+_MODES = {"x86_64": _X86_MODE, "aarch64": _ARM_MODE, "arm64": _ARM_MODE}
+
+
+def driver(triple: str, *, width: int, columns: int, results_at: int, results: int) -> str:
+    processor = triple.partition("-")[0]
+    if processor not in _MODES:
+        raise Unsupported(f"any model on a {processor} processor")
     return _DRIVER.substitute(
+        _MODES[processor],
         width=width,
         columns=columns,
         results_at=results_at,

@@ -18,7 +18,6 @@ _LN2, _LN2_TAIL = math.log(2), 2.3190468138462996e-17
 # All positive, which keeps the sign of a zero angle.
 _PI_PARTS = (math.pi, 1.224646799147353e-16, 2.165713347843828e-32)
 _LARGEST_REDUCIBLE_ANGLE = 2.0**30
-_SMALLEST_NORMAL = 2.0**-1022
 
 
 @functools.cache
@@ -102,7 +101,7 @@ def exp(x: Node, tail: Node | None = None, factor: float = 1.0) -> Node:
     r = _fma(n, -_LN2_TAIL / 16, _fma(n, -_LN2 / 16, x))
     r = r if tail is None else r + tail
     excess = r * _fma(r, _polynomial(r, _series(_exp_tail, -0.022, 0.022, 5)), 1.0)
-    # The power of two comes in two factors, so that it spans the subnormals and can overflow.
+    # The power of two comes in two factors, so that it can underflow and overflow.
     outer = (x < 0).select(x.like(2.0**-512), 2.0**512)
     exponent = ((rounded.bits_as(I64) >> 4) << 52) - outer.bits_as(I64)
     roots = tuple(x.like(2 ** (k / 16) * factor) for k in range(16))
@@ -151,14 +150,13 @@ def cosh(x: Node) -> Node:
 
 def _split_log(x: Node) -> tuple[Node, Node, Node]:
     """(k, f, c) such that log(x) = k log(2) + f + c, with f exact and c small."""
-    subnormal = x < _SMALLEST_NORMAL
-    bits = subnormal.select(x * 2.0**54, x).bits_as(I64)
+    bits = x.bits_as(I64)
     exponent = (bits - x.like(math.sqrt(0.5)).bits_as(I64)) >> 52
     f = (bits - (exponent << 52)).bits_as(F64) - 1
     k = (exponent + x.like(_ROUNDER).bits_as(I64)).bits_as(F64) - _ROUNDER
     s = f / (2 + f)
     tail = 2 * s * s * _polynomial(s * s, _series(_atanh_tail, 0, 0.0295, 7))
-    return subnormal.select(k - 54, k), f, s * (tail - f)
+    return k, f, s * (tail - f)
 
 
 def _log_edges(x: Node, value: Node) -> Node:
@@ -169,6 +167,11 @@ def _log_edges(x: Node, value: Node) -> Node:
 def log(x: Node) -> Node:
     k, f, c = _split_log(x)
     return _log_edges(x, _fma(k, _LN2, f + _fma(k, _LN2_TAIL, c)))
+
+
+def log2(x: Node) -> Node:
+    k, f, c = _split_log(x)
+    return _log_edges(x, _fma(f + c, 1 / _LN2, k))
 
 
 def log1p(x: Node) -> Node:
@@ -289,14 +292,14 @@ def erfc(x: Node) -> Node:
 
 
 def fmod(x: Node, y: Node) -> Node:
-    quotient = x.graph.apply("quotient", (abs(x), abs(y))).apply("trunc")
+    quotient = (abs(x) / abs(y)).apply("trunc")
     rest = _fma(-quotient, abs(y), abs(x))
     rest = (rest < 0).select(rest + abs(y), rest)
     return _by_libm("fmod", (quotient > 2.0**52) | abs(y).eq(math.inf), _with_sign(rest, x), x, y)
 
 
 FUNCTIONS: dict[str, Callable[..., Node]] = {
-    **{f.__name__: f for f in (exp, expm1, exp2, log, log1p, logistic, cbrt, erf, erfc)},
+    **{f.__name__: f for f in (exp, expm1, exp2, log, log2, log1p, logistic, cbrt, erf, erfc)},
     **{f.__name__: f for f in (sin, cos, tan, asin, acos, atan, sinh, cosh, tanh)},
     **{f.__name__: f for f in (asinh, acosh, atanh)},
     "atan2": atan2,

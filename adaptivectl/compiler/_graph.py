@@ -1,4 +1,8 @@
-"""A program as a graph of scalar operations, with repeats shared and constants folded."""
+"""A program as a graph of scalar operations, with repeats shared and constants folded.
+
+Every rewrite holds for NaN, infinity and signed zero. The exception is asked for by name: a
+structural zero stands for a term that is absent, and so vanishes from any product or sum.
+"""
 
 import enum
 import operator
@@ -9,7 +13,8 @@ import numpy as np
 
 MOST_NODES = 400_000
 
-BOOL, F64, I32, I64, U64 = map(np.dtype, ("bool", "float64", "int32", "int64", "uint64"))
+BOOL, F32, F64 = map(np.dtype, ("bool", "float32", "float64"))
+I32, I64, U64 = map(np.dtype, ("int32", "int64", "uint64"))
 
 
 class Unsupported(Exception):
@@ -39,6 +44,10 @@ class Node:
     @property
     def is_constant(self) -> bool:
         return self.op == "constant"
+
+    @property
+    def is_structural_zero(self) -> bool:
+        return self is self.graph.structural_zeros.get(self.dtype)
 
     def equals(self, value: float) -> bool:
         return self.op == "constant" and bool(self.data == value)
@@ -119,7 +128,10 @@ class Node:
         return self.apply("eq", other)
 
     def is_nan(self) -> "Node":
-        return ~self.eq(self)
+        return ~self.eq(self) if self.dtype.kind == "f" else self.graph.constant(False, BOOL)
+
+    def may_be_minus_zero(self) -> bool:
+        return self.dtype.kind == "f" and self not in self.graph.never_minus_zero
 
 
 class Routine(NamedTuple):
@@ -133,6 +145,12 @@ def _truncated_division(a: Any, b: Any) -> Any:
     return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
 
 
+def _flushed(value: Any) -> Any:
+    """NumPy keeps the subnormal numbers that the processor is told to take for zero."""
+    subnormal = value.dtype.kind == "f" and abs(value) < np.finfo(value.dtype).tiny
+    return 0 * value if subnormal else value
+
+
 _FOLDS: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "lt", "le", "eq")},
     **{name: getattr(np, name) for name in ("abs", "sqrt", "floor", "ceil", "trunc", "rint")},
@@ -144,7 +162,7 @@ _FOLDS: dict[str, Callable[..., Any]] = {
     "div": _truncated_division,
     "copysign": np.copysign,
 }
-_COMMUTATIVE = frozenset(("add", "mul", "and", "or", "xor", "eq"))
+_COMMUTATIVE = frozenset(("add", "mul", "and", "or", "xor", "eq", "max", "min"))
 _COMPARISONS = frozenset(("lt", "le", "eq"))
 
 
@@ -154,6 +172,11 @@ class Graph:
     def __init__(self) -> None:
         self.nodes: list[Node] = []
         self._known: dict[Any, Node] = {}
+        self.never_minus_zero: set[Node] = set()
+        self.structural_zeros = {
+            dtype: self._add("constant", (), dtype, dtype.type(0), Level.CONSTANT)
+            for dtype in (F32, F64)
+        }
 
     def input(self, dtype: Any, level: Level, data: Any = None) -> Node:
         dtype = np.dtype(dtype) if isinstance(dtype, np.dtype | type) else None
@@ -186,8 +209,11 @@ class Graph:
     def _add(self, op: str, args: tuple[Node, ...], dtype: Any, data: Any, level: Level) -> Node:
         if len(self.nodes) >= MOST_NODES:
             raise Unsupported(f"a program of more than {MOST_NODES:,} scalar operations")
-        self.nodes.append(Node(self, op, args, dtype, data, level))
-        return self.nodes[-1]
+        node = Node(self, op, args, dtype, data, level)
+        self.nodes.append(node)
+        if dtype.kind == "f" and _is_never_minus_zero(node):
+            self.never_minus_zero.add(node)
+        return node
 
     def _simplify(self, op: str, args: tuple[Node, ...], dtype: Any, data: Any) -> Node | None:
         a, b = args[0], args[-1]
@@ -198,34 +224,59 @@ class Graph:
             if data is None and inner.op == "select" and inner.args[2] is b:
                 return self.apply("select", (a & inner.args[0], *inner.args[1:]), dtype, inner.data)
             return None
-        if all(arg.is_constant for arg in args):
-            with np.errstate(all="ignore"):
-                if op in _FOLDS:
-                    return self.constant(_FOLDS[op](*(arg.data for arg in args)), dtype)
-                if op in ("convert", "bitcast"):
-                    cast = a.data.astype if op == "convert" else a.data.view
-                    return self.constant(cast(dtype), dtype)
-        if op in ("add", "sub", "or", "xor") and b.equals(0):
-            return a
+        if a.is_structural_zero or b.is_structural_zero:
+            if op in ("add", "sub"):
+                return a if b.is_structural_zero else b if op == "add" else -b
+            if op in ("mul", "neg") or (op == "div" and a.is_structural_zero):
+                return self.structural_zeros[dtype]
+        if all(arg.is_constant for arg in args) and (folded := self._fold(op, args, dtype)):
+            return folded
         if op in ("mul", "div") and b.equals(1):
             return a
-        # A literal zero wins even over NaN. That is what makes sparse Jacobians cheap.
+        if dtype.kind == "f":
+            if op in ("add", "sub") and b.equals(0):
+                adds_minus_zero = np.signbit(b.data) == (op == "add")
+                return a if adds_minus_zero or not a.may_be_minus_zero() else None
+            if op == "mul" and a.op == "neg" and b.level <= Level.SHARED < a.level:
+                return a.args[0] * -b
+            return None
+        if op in ("add", "sub", "or", "xor") and b.equals(0):
+            return a
         if op in ("mul", "and") and b.equals(0):
             return b
-        if op == "div" and a.equals(0):
-            return a
         if op in ("and", "or") and dtype == BOOL and b.equals(True):
             return a if op == "and" else b
-        if op == "mul" and dtype.kind == "f" and b.level <= Level.SHARED < a.level:
-            if a.op == "neg":
-                return a.args[0] * -b
-            if a.op == "mul" and a.args[1].level <= Level.SHARED:
-                return a.args[0] * (a.args[1] * b)  # the factors meet outside the loop
         if op == "eq" and b.equals(1) and a.op == "convert" and a.args[0].dtype == BOOL:
             return a.args[0]
-        if op == "div" and dtype.kind == "f" and b.level < a.level:
-            return a * (1 / b)  # the reciprocal moves out of the loop, as it does in XLA
         return None
+
+    def _fold(self, op: str, args: tuple[Node, ...], dtype: Any) -> Node | None:
+        if op == "bitcast":
+            return self.constant(args[0].data.view(dtype), dtype)
+        if op != "convert" and op not in _FOLDS:
+            return None
+        values = [_flushed(arg.data) for arg in args]
+        with np.errstate(all="ignore"):
+            value = values[0].astype(dtype) if op == "convert" else _FOLDS[op](*values)
+        return self.constant(_flushed(value), dtype)
+
+
+def _is_never_minus_zero(node: Node) -> bool:
+    known = [not arg.may_be_minus_zero() for arg in node.args]
+    match node.op:
+        case "constant":
+            return bool(node.data != 0 or not np.signbit(node.data))
+        case "add":
+            return any(known)
+        case "sub":
+            return known[0]
+        case "mul":
+            return node.args[0] is node.args[1]
+        case "select" | "max" | "min":
+            return all(known)
+        case "convert":
+            return node.args[0].dtype.kind != "f"
+    return node.op == "abs"
 
 
 def flat(arrays: Iterable[np.ndarray]) -> list[Node]:

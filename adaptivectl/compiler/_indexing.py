@@ -7,11 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from ._graph import BOOL, I64, Graph, Level, Node
-from ._rules import RULES, each, fold, maximum, minimum, rule
+from ._graph import BOOL, I32, I64, Graph, Level, Node, Unsupported
+from ._rules import RULES, add, constants, each, fold, maximum, minimum, multiply, rank, rule
 
 # From this length on, a shared table is read from memory and not selected from.
 _SHORTEST_TABLE = 8
+
+
+def _widened(index: Node) -> Node:
+    """A narrow type might not hold the length of the axis."""
+    return index.to(I32) if index.dtype.itemsize < 4 else index
 
 
 def _clamped(index: Node, last: int) -> Node:
@@ -54,7 +59,7 @@ def _window_starts(shape: Sequence[int], sizes: Sequence[int], starts: Any) -> l
 
 @rule("dynamic_slice")
 def _dynamic_slice(graph: Graph, x: np.ndarray, *starts: Any, slice_sizes: Any) -> np.ndarray:
-    corner = _window_starts(x.shape, slice_sizes, [start.item() for start in starts])
+    corner = _window_starts(x.shape, slice_sizes, [_widened(s.item()) for s in starts])
     result = np.empty(slice_sizes, object)
     for offset in np.ndindex(*slice_sizes):
         result[offset] = _read(x, list(map(operator.add, corner, offset)))
@@ -63,7 +68,7 @@ def _dynamic_slice(graph: Graph, x: np.ndarray, *starts: Any, slice_sizes: Any) 
 
 @rule("dynamic_update_slice")
 def _dynamic_update_slice(graph: Graph, x: np.ndarray, update: Any, *starts: Any) -> np.ndarray:
-    corner = _window_starts(x.shape, update.shape, [start.item() for start in starts])
+    corner = _window_starts(x.shape, update.shape, [_widened(s.item()) for s in starts])
     result, always = x.copy(), graph.constant(True, BOOL)
     for offset, value in np.ndenumerate(update):
         _write(result, list(map(operator.add, corner, offset)), always, lambda _: value)  # noqa: B023
@@ -78,7 +83,7 @@ def _addresses(
     """
     window_dims, collapsed, index_map, operand_batching, index_batching = numbers
     spanned = [d for d in range(len(shape)) if d not in collapsed and d not in operand_batching]
-    batch_shape = indices.shape[:-1]
+    indices, batch_shape = each(_widened, indices), indices.shape[:-1]
     batch_dims = [d for d in range(len(batch_shape) + len(window_dims)) if d not in window_dims]
     for batch in np.ndindex(*batch_shape):
         like = indices.flat[0].like
@@ -104,13 +109,16 @@ def _gather(
     slice_sizes: Any,
     mode: Any,
     fill_value: Any,
-    **_: Any,
 ) -> np.ndarray:
     values = {}
     for place, index, inside in _addresses(x.shape, indices, slice_sizes, dimension_numbers):
         value = _read(x, index)
         values[place] = inside.select(value, fill_value) if mode.name == "FILL_OR_DROP" else value
     return np.array([values[place] for place in sorted(values)], object)
+
+
+def _replace(old: Node, new: Node) -> Node:
+    return new
 
 
 def _scatter(
@@ -122,8 +130,11 @@ def _scatter(
     *,
     dimension_numbers: Any,
     mode: Any,
-    **_: Any,
+    update_jaxpr: Any,
+    update_consts: Any,
 ) -> np.ndarray:
+    if combine is _replace and update_jaxpr is not None:
+        raise Unsupported("`.at[].apply`")
     window_dims, inserted, _map, batching, _ = dimension_numbers
     window = iter(updates.shape[d] for d in window_dims)
     sizes = [1 if d in inserted or d in batching else next(window) for d in range(x.ndim)]
@@ -135,10 +146,10 @@ def _scatter(
 
 
 for _name, _combine in {
-    "scatter": lambda old, new: new,
-    "scatter-add": operator.add,
+    "scatter": _replace,
+    "scatter-add": add,
     "scatter-sub": operator.sub,
-    "scatter-mul": operator.mul,
+    "scatter-mul": multiply,
     "scatter-min": minimum,
     "scatter-max": maximum,
 }.items():
@@ -146,7 +157,7 @@ for _name, _combine in {
 
 
 @rule("sort")
-def _sort(graph: Graph, *arrays: np.ndarray, dimension: int, num_keys: int, **_: Any) -> Any:
+def _sort(graph: Graph, *arrays: np.ndarray, dimension: int, num_keys: int) -> Any:
     """Insertion sort as a network of swaps, which is stable."""
     moved = [np.moveaxis(array, dimension, 0).copy() for array in arrays]
     for end in range(1, len(moved[0])):
@@ -161,4 +172,13 @@ def _sort(graph: Graph, *arrays: np.ndarray, dimension: int, num_keys: int, **_:
 
 
 def _comes_first(a: Node, b: Node, on_a_tie: Node) -> Node:
-    return (a < b) | (b.is_nan() & ~a.is_nan()) | (a.eq(b) & on_a_tie)
+    """NaN sorts last, and ties with NaN."""
+    tie = a.eq(b) | (a.is_nan() & b.is_nan())
+    return (a < b) | (b.is_nan() & ~a.is_nan()) | (tie & on_a_tie)
+
+
+@rule("top_k")
+def _top_k(graph: Graph, x: np.ndarray, *, k: int, axis: int = -1) -> list[np.ndarray]:
+    places = constants(graph, np.indices(x.shape)[axis], I32)
+    _, *ranked = _sort(graph, each(lambda n: ~rank(n), x), x, places, dimension=axis, num_keys=1)
+    return [array.take(range(k), axis) for array in ranked]

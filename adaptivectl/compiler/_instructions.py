@@ -16,7 +16,6 @@ _ARITHMETIC = {
     "sub": ("fsub contract", "sub", "sub"),
     "mul": ("fmul contract", "mul", "mul"),
     "div": ("fdiv", "sdiv", "udiv"),
-    "quotient": ("fdiv", None, None),
     "lt": ("fcmp olt", "icmp slt", "icmp ult"),
     "le": ("fcmp ole", "icmp sle", "icmp ule"),
     "eq": ("fcmp oeq", "icmp eq", "icmp eq"),
@@ -137,11 +136,9 @@ class Writer:
         op, a, b = node.op, node.args[0], node.args[-1]
         floating = a.dtype.kind == "f"
         if op == "div" and not floating:
-            # Dividing an integer by zero would kill the process.
-            zero = self.emit(f"icmp eq {self.typed(b)}, zeroinitializer")
-            one, mask = self.typed(b.like(1)), self.vector("i1")
-            divisor = self.emit(f"select {mask} {zero}, {one}, {self.typed(b)}")
-            return self.emit(f"{_ARITHMETIC[op][_KINDS[a.dtype.kind]]} {self.typed(a)}, {divisor}")
+            return self._whole_quotient(a, b)
+        if op in ("max", "min"):
+            return self._extreme(op, a, b)
         if op in _ARITHMETIC:
             instruction = _ARITHMETIC[op][_KINDS[a.dtype.kind]]
             return self.emit(f"{instruction} {self.typed(a)}, {self.value(b)}")
@@ -161,6 +158,37 @@ class Writer:
             return self.emit(f"{cast} {self.typed(a)} to {self.vector(_scalar(node.dtype))}")
         assert op == "libm", op
         return self._libm(node)
+
+    def _whole_quotient(self, a: Node, b: Node) -> str:
+        """Dividing by 0, or the least integer by -1, would kill the process. The rule for
+        division has its own answers for those divisors.
+        """
+        divisor, kind = self.value(b), self.vector(_scalar(b.dtype))
+        for fatal in (0, -1)[: 1 + (b.dtype.kind == "i")]:
+            met = self.emit(f"icmp eq {self.typed(b)}, {self.value(b.like(fatal))}")
+            one = self.typed(b.like(1))
+            divisor = self.emit(f"select {self.vector('i1')} {met}, {one}, {kind} {divisor}")
+        return self.emit(f"{_ARITHMETIC['div'][_KINDS[a.dtype.kind]]} {self.typed(a)}, {divisor}")
+
+    def _extreme(self, op: str, a: Node, b: Node) -> str:
+        """A comparison that fails picks its second operand, so the two orders differ only for
+        NaN and for zeros. Their bits together are NaN, or the right zero but for a maximum's sign.
+        """
+        floats, bits = self.vector(_scalar(a.dtype)), self.vector(f"i{_bits(a.dtype)}")
+        picks = []
+        for x, y in ((a, b), (b, a)):
+            order = "ogt" if op == "max" else "olt"
+            wins = self.emit(f"fcmp {order} {self.typed(x)}, {self.value(y)}")
+            pick = self.emit(f"select {self.vector('i1')} {wins}, {self.typed(x)}, {self.typed(y)}")
+            picks.append(self.emit(f"bitcast {floats} {pick} to {bits}"))
+        first, second = picks
+        if op == "max":
+            magnitude = f"splat (i{_bits(a.dtype)} {2 ** (_bits(a.dtype) - 1) - 1})"
+            kept = self.emit(f"or {bits} {second}, {magnitude}")
+            first = self.emit(f"and {bits} {first}, {kept}")
+            second = self.emit(f"and {bits} {second}, {magnitude}")
+        merged = self.emit(f"or {bits} {first}, {second}")
+        return self.emit(f"bitcast {bits} {merged} to {floats}")
 
     def _call_declared(self, name: str, returns: str, arguments: list[str]) -> str:
         types = ", ".join(a[: a.index(">") + 1] if a[0] == "<" else a.split()[0] for a in arguments)

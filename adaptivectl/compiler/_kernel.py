@@ -1,8 +1,9 @@
 """Compiles an iteration over independent rows, and runs it on as many threads as ask."""
 
+import contextlib
 import ctypes
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import equinox as eqx
@@ -13,7 +14,7 @@ from jaxtyping import Array, PyTree
 from . import _driver
 from ._cache import cached_object_code
 from ._emit import Module, Shape
-from ._graph import U64, Level, Node, flat, needed
+from ._graph import U64, Level, Node, Unsupported, flat, needed
 from ._lowering import Lowering
 from ._machine import Library, Target, host
 
@@ -58,6 +59,17 @@ class _SharedCells(NamedTuple):
         return np.concatenate(values)[self.sources]
 
 
+@contextlib.contextmanager
+def _any_failure_as_unsupported() -> Iterator[None]:
+    """JAX has traced the model by now, so XLA can run what fails here."""
+    try:
+        yield
+    except Unsupported:
+        raise
+    except Exception as error:
+        raise Unsupported(f"this model ({type(error).__name__}: {error})") from error
+
+
 class Program:
     """An iteration as LLVM IR."""
 
@@ -70,10 +82,6 @@ class Program:
         only_if_faster: bool = False,
     ) -> None:
         arrays, rest = eqx.partition(iteration, eqx.is_array)
-        lowering = Lowering(only_if_faster=only_if_faster)
-        shared = [lowering.inputs(leaf, Level.SHARED) for leaf in jax.tree.leaves(arrays)]
-        lowering.beforehand.add_inputs(shared)
-        columns = lowering.inputs(row, Level.ROW)
 
         def trace(method: str, *state: Any) -> tuple[Any, Any]:
             def function(arrays: PyTree, *args: Any) -> Any:
@@ -81,20 +89,31 @@ class Program:
 
             return jax.make_jaxpr(function, return_shape=True)(arrays, row, *state)
 
-        def lower(traced: Any, state: Sequence[np.ndarray] = ()) -> list[np.ndarray]:
-            return lowering.call(traced, [*shared, columns, *state])
-
         start, shapes = trace("start")
         step, done = trace("step", shapes)[0], trace("done", shapes)[0]
         result, self.result_shapes = trace("result", shapes)
-        state = [lowering.inputs(leaf, Level.STEP) for leaf in jax.tree.leaves(shapes)]
+        with _any_failure_as_unsupported():
+            inputs = jax.tree.leaves(arrays), row, jax.tree.leaves(shapes)
+            lowering = Lowering(only_if_faster=only_if_faster)
+            self._lower(lowering, inputs, (start, step, done, result), target)
+
+    def _lower(self, lowering: Lowering, inputs: Any, methods: Any, target: Target) -> None:
+        (arrays, row, shapes), (start, step, done, result) = inputs, methods
+        shared = [lowering.inputs(array, Level.SHARED) for array in arrays]
+        lowering.beforehand.add_inputs(shared)
+        columns = lowering.inputs(row, Level.ROW)
+        state = [lowering.inputs(shape, Level.STEP) for shape in shapes]
+
+        def lower(traced: Any, state: Sequence[np.ndarray] = ()) -> list[np.ndarray]:
+            return lowering.call(traced, [*shared, columns, *state])
+
         first, following = lower(start), lower(step, state)
         self._first = dict(zip(flat(state), flat(first), strict=True))
         self._next = dict(zip(flat(state), flat(following), strict=True))
         self._done_first, self._done_next = (lower(done, s)[0].item() for s in (first, following))
         self._results = flat(lower(result, state))
         self._write(flat(shared + lowering.beforehand.wanted), flat([columns]), target)
-        self.further_inputs = lowering.beforehand.compiled(jax.tree.leaves(arrays))
+        self.further_inputs = lowering.beforehand.compiled(arrays)
 
     def _kept(self) -> list[Node]:
         """What a lane must hold: the state that matters, and what is worked out once a row."""
@@ -129,6 +148,7 @@ class Program:
 
         self.shape, self.result_cells = shape, len(self._results)
         self.ir = module.text() + _driver.driver(
+            target.triple,
             width=shape.lanes,
             columns=len(columns),
             results_at=results_at,
@@ -173,9 +193,10 @@ class Kernel:
         self.shared, self.work_cells = program.shared, program.work_cells
         self.result_cells, self.result_shapes = program.result_cells, program.result_shapes
         self.further_inputs = program.further_inputs
-        self._library = Library(cached_object_code(program.ir, target), target)
+        with _any_failure_as_unsupported():
+            self._library = Library(cached_object_code(program.ir, target), target)
         pointer = ctypes.c_void_p
-        self.prepare = self._library.function("prepare", pointer, pointer, pointer)
+        self.prepare = self._library.function("begin", pointer)
         self.run = self._library.function(
             "run", *[pointer] * 4, ctypes.c_int64, pointer, ctypes.c_int64, pointer
         )
@@ -196,7 +217,7 @@ class Job:
         self.useful_threads = min(threads, math.ceil(len(rows) / self._quota))
         leaves = jax.tree.leaves(arrays)
         self._shared = kernel.shared.filled(leaves + kernel.further_inputs(leaves))
-        kernel.prepare(self._shared.ctypes.data, None, None)
+        kernel.prepare(self._shared.ctypes.data)
         self._rows = _to_cells(np.asarray(rows, kernel.row_type))
         self._results = np.empty((len(rows), kernel.result_cells), np.uint64)
         self._counters = np.zeros(_driver.COUNTERS, np.int64)

@@ -1,20 +1,31 @@
 """Products, factorisations and solves of small matrices, unrolled."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import numpy as np
 
-from ._graph import I32, MOST_NODES, Graph, Node, Unsupported
-from ._rules import constants, each, fold, rule
+from ._graph import BOOL, I32, MOST_NODES, Graph, Node, Unsupported
+from ._rules import constants, converted, each, multiply, rule, total
 
 
 @rule("dot_general")
 def _dot_general(
-    graph: Graph, a: np.ndarray, b: np.ndarray, *, dimension_numbers: Any, **_: Any
+    graph: Graph,
+    a: np.ndarray,
+    b: np.ndarray,
+    *,
+    dimension_numbers: Any,
+    precision: Any,
+    preferred_element_type: Any,
 ) -> np.ndarray:
+    if isinstance(precision, jax.lax.DotAlgorithm | jax.lax.DotAlgorithmPreset):
+        raise Unsupported(f"a matrix product by the algorithm {precision}")
+
     def grouped(x: np.ndarray, summed: Any, batch: Any) -> np.ndarray:
         groups = (batch, [d for d in range(x.ndim) if d not in (*summed, *batch)], summed)
         sizes = [math.prod(x.shape[d] for d in group) for group in groups]
@@ -23,16 +34,49 @@ def _dot_general(
     a, b = map(grouped, (a, b), *dimension_numbers)
     if a.size * b.shape[1] > 10 * MOST_NODES:
         raise Unsupported(f"a matrix product of {a.size * b.shape[1]:,} terms")
-    result = np.empty((*a.shape[:2], b.shape[1]), object)
+    result = np.zeros((*a.shape[:2], b.shape[1]), object)
+    if not a.size:
+        return result
+    types = {a.flat[0].dtype, b.flat[0].dtype}
+    dtype = np.dtype(preferred_element_type or jax.numpy.result_type(*types))
+    if any(jax.numpy.promote_types(own, dtype) != dtype for own in types):
+        raise Unsupported(f"a matrix product narrowed to {dtype}")
+    a, b = (converted(graph, x, new_dtype=dtype) for x in (a, b))
     for batch, i, j in np.ndindex(result.shape):
-        terms = list(map(_product, a[batch, i], b[batch, j]))
-        result[batch, i, j] = fold(operator.add, terms) if terms else 0
+        result[batch, i, j] = _inner_product(a[batch, i], b[batch, j])
     return result
 
 
-def _product(a: Node, b: Node) -> Node:
-    dtype = a.dtype if a.dtype == b.dtype else np.promote_types(a.dtype, b.dtype)
-    return a.to(dtype) * b.to(dtype)
+def _inner_product(a: np.ndarray, b: np.ndarray) -> Node:
+    products = list(map(multiply, a, b))
+    idle = [x.equals(0) or y.equals(0) for x, y in zip(a, b, strict=True)]
+    exact = products[0].dtype.kind == "f" and not any(p.is_structural_zero for p in products)
+    if len(products) == 1 or not (exact and any(idle)):
+        return total(products)
+    # A literal zero adds nothing but the NaN that it makes of NaN or infinity.
+    zero = functools.reduce(operator.add, (_run_sum(products[run]) for run in _aligned_runs(idle)))
+    return total([zero, *(p for p, skipped in zip(products, idle, strict=True) if not skipped)])
+
+
+def _run_sum(products: list[Node]) -> Node:
+    half = len(products) // 2
+    if half > 1:
+        return _run_sum(products[:half]) + _run_sum(products[half:])
+    return functools.reduce(operator.add, products, products[0].like(0))
+
+
+def _aligned_runs(marked: list[bool]) -> list[slice]:
+    """The marked places as halves, quarters and so on, longest first. The rows of a sparse
+    matrix have most of these in common, and so share their sums.
+    """
+    runs, pending = [], [slice(0, len(marked))]
+    for run in pending:
+        if all(marked[run]):
+            runs.append(run)
+        elif any(marked[run]):
+            middle = (run.start + run.stop) // 2
+            pending += [slice(run.start, middle), slice(middle, run.stop)]
+    return runs
 
 
 def _for_each_matrix(function: Callable[..., Any], *stacks: np.ndarray) -> list[np.ndarray]:
@@ -54,7 +98,7 @@ def _lu(graph: Graph, stack: np.ndarray) -> list[np.ndarray]:
                 best, pivots[k] = larger.select(abs(work[i, k]), best), larger.select(i, pivots[k])
             for i in range(k + 1, rows):
                 work[[k, i]] = each(pivots[k].eq(i).select, work[[i, k]], work[[k, i]])
-            inverse = work[k, k].eq(0).select(0, 1 / work[k, k])
+            inverse = work[k, k].eq(0).select(1, 1 / work[k, k])
             for i in range(k + 1, rows):
                 work[i, k] *= inverse
                 work[i, k + 1 : -1] -= work[k, k + 1 : -1] * work[i, k : k + 1]
@@ -67,10 +111,12 @@ def _lu(graph: Graph, stack: np.ndarray) -> list[np.ndarray]:
 def _cholesky(graph: Graph, stack: np.ndarray) -> list[np.ndarray]:
     def factor(matrix: np.ndarray) -> tuple[np.ndarray]:
         lower = each(lambda node: node.like(0), matrix)
+        definite = graph.constant(True, BOOL)
         for i, j in zip(*np.tril_indices(len(matrix)), strict=True):
-            rest = matrix[i, j] - sum(lower[i, :j] * lower[j, :j])
+            rest = functools.reduce(operator.sub, lower[i, :j] * lower[j, :j], matrix[i, j])
             lower[i, j] = rest.apply("sqrt") if i == j else rest * (1 / lower[j, j])
-        return (lower,)
+            definite = definite & (rest > 0) if i == j else definite
+        return (each(lambda node: definite.select(node, math.nan), lower),)
 
     return _for_each_matrix(factor, stack)
 
@@ -83,7 +129,6 @@ def _triangular_solve(
     lower: bool,
     transpose_a: bool,
     unit_diagonal: bool,
-    **_: Any,
 ) -> list[np.ndarray]:
     def solve(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray]:
         flipped = transpose_a == left_side

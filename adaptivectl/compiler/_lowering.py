@@ -13,7 +13,8 @@ from jax.interpreters.partial_eval import dce_jaxpr
 from . import _indexing, _linear_algebra  # noqa: F401  (they register their rules)
 from ._beforehand import Beforehand, is_hard, is_long
 from ._graph import F64, MOST_NODES, Graph, Level, Node, Routine, Unsupported, flat, needed
-from ._rules import RULES, constants, each
+from ._rules import RULES, apply_rule, check_understood, constants, each
+from ._sparsity import spread
 
 _SUBROUTINE = "adaptivectl_subroutine"
 # A shorter subroutine is inlined: it runs faster, and costs little to compile.
@@ -29,6 +30,14 @@ _WRAPPERS = {
     "custom_vjp_call": "call_jaxpr",
     "remat2": "jaxpr",
     "checkpoint": "jaxpr",
+}
+# Primitives with a method of their own, and the parameters that it accounts for.
+_CONTROL_FLOW = {
+    "cond": {"branches", "branches_platforms"},
+    "platform_index": {"platforms"},
+    "custom_linear_solve": {"const_lengths", "jaxprs"},
+    "call_hi_primitive": {"_prim"},
+    "scan": {"jaxpr", "length", "reverse", "num_consts", "num_carry", "linear", "ft_in", "ft_out"},
 }
 
 
@@ -58,7 +67,8 @@ class Lowering:
     def call(self, closed: Any, args: Sequence[np.ndarray]) -> list[np.ndarray]:
         """The results of a traced function. What they do not depend on is never looked at."""
         jaxpr, used = dce_jaxpr(closed.jaxpr, [True] * len(closed.jaxpr.outvars))
-        return self._run(jaxpr, list(itertools.compress(args, used)), closed.consts)
+        with np.errstate(all="ignore"):  # NumPy would report the NaN that a literal folds to
+            return self._run(jaxpr, list(itertools.compress(args, used)), closed.consts)
 
     def _run(self, jaxpr: Any, args: Sequence[np.ndarray], consts: Any = None) -> list[np.ndarray]:
         consts = getattr(jaxpr, "consts", ()) if consts is None else consts
@@ -81,6 +91,8 @@ class Lowering:
         shapes = [variable.aval for variable in equation.outvars]
         for shape in shapes:
             _check_fits(shape, equation.primitive.name)
+        if not equation.effects and not any(shape.size for shape in shapes):
+            return [np.empty(shape.shape, object) for shape in shapes]
         shared = not equation.effects and self.beforehand.can_give(args)
         if shared and (is_hard(equation, self._is_known) or is_long(equation, args)):
             results = self._left_to_xla(equation, args, shapes)
@@ -93,7 +105,7 @@ class Lowering:
         return results
 
     def _is_known(self, name: str) -> bool:
-        return name in RULES or name in _WRAPPERS or hasattr(self, f"_on_{name}")
+        return name in RULES or name in _WRAPPERS or name in _CONTROL_FLOW
 
     def _left_to_xla(self, equation: Any, args: list[np.ndarray], shapes: Any) -> list[np.ndarray]:
         sizes = (array.shape for array in args)
@@ -116,15 +128,15 @@ class Lowering:
         if name == "dot_general" and self._only_if_faster:
             _check_worth_unrolling(*args)
         if name in RULES:
-            return RULES[name](self.graph, *args, **params)
+            return apply_rule(self.graph, name, spread(self.graph, args), params)
         if name == "jit" and params["name"] == _SUBROUTINE:
             return self._subroutine(params["jaxpr"], args)
         if name in _WRAPPERS:
             return self._run(params[_WRAPPERS[name]], args)
-        special = getattr(self, f"_on_{name}", None)
-        if special is None:
+        if name not in _CONTROL_FLOW:
             raise Unsupported(f"the JAX primitive {name!r}")
-        return special(equation, args)
+        check_understood(name, params, _CONTROL_FLOW[name])
+        return getattr(self, f"_on_{name}")(equation, args)
 
     def _on_cond(self, equation: Any, args: list[np.ndarray]) -> list[np.ndarray]:
         branches, which = equation.params["branches"], args[0].item()

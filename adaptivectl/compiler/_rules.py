@@ -1,18 +1,20 @@
 """JAX's elementwise, reshaping and reducing primitives, on NumPy arrays of scalar nodes.
 
-A rule takes the graph, the operands and the primitive's parameters, and returns its results.
+A rule takes the graph, the operands and those of the primitive's parameters that it names, and
+returns its results.
 """
 
 import functools
+import inspect
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from . import _elementary
-from ._graph import BOOL, F64, Graph, Node, Unsupported
+from ._graph import BOOL, F64, Graph, Level, Node, Unsupported
 
 Rule = Callable[..., Any]
 RULES: dict[str, Rule] = {}
@@ -24,6 +26,32 @@ def rule(*names: str) -> Callable[[Rule], Rule]:
         return function
 
     return register
+
+
+# Parameters that say where or how fast to compute, or repeat the type of the result.
+_WITHOUT_EFFECT = frozenset(
+    {"sharding", "out_sharding", "devices", "srcs", "copy_semantics", "weak_type", "unroll"}
+    | {"indices_are_sorted", "unique_indices", "is_stable", "conjugate_a"}
+)
+
+
+def check_understood(name: str, params: Mapping[str, Any], understood: Container[str]) -> None:
+    """A parameter that a later JAX adds may change the result, unless it is left unset."""
+    for key, value in params.items():
+        if key not in understood and key not in _WITHOUT_EFFECT and value is not None:
+            raise Unsupported(f"the JAX primitive {name!r} with {key}={value!r}")
+
+
+@functools.cache
+def _named_by(function: Rule) -> frozenset[str]:
+    parameters = inspect.signature(function).parameters.values()
+    return frozenset(p.name for p in parameters if p.kind == p.KEYWORD_ONLY)
+
+
+def apply_rule(graph: Graph, name: str, args: Sequence[Any], params: Mapping[str, Any]) -> Any:
+    named = _named_by(RULES[name])
+    check_understood(name, params, named)
+    return RULES[name](graph, *args, **{key: params[key] for key in named & params.keys()})
 
 
 def each(function: Callable[..., Any], *arrays: Any) -> np.ndarray:
@@ -38,17 +66,22 @@ def constants(graph: Graph, values: Any, dtype: Any) -> np.ndarray:
 
 
 def maximum(a: Node, b: Node) -> Node:
-    return _extreme(a, b, operator.gt)
+    return _extreme("max", operator.gt, a, b)
 
 
 def minimum(a: Node, b: Node) -> Node:
-    return _extreme(a, b, operator.lt)
+    return _extreme("min", operator.lt, a, b)
 
 
-def _extreme(a: Node, b: Node, beats: Callable[[Node, Node], Node]) -> Node:
+def _extreme(op: str, beats: Callable[[Node, Node], Node], a: Node, b: Node) -> Node:
     if a.level > b.level:
         a, b = b, a  # so that the test for NaN is folded or hoisted, if either can be
-    return (beats(a, b) | a.is_nan() if a.dtype.kind == "f" else beats(a, b)).select(a, b)
+    if a.is_constant and a.equals(0) and a.dtype.kind == "f":
+        if np.signbit(a.data) == (op == "min"):
+            return (beats(a, b) | b.eq(0)).select(a, b)  # this zero beats the other one
+    elif not a.is_constant and (a.may_be_minus_zero() or b.may_be_minus_zero()):
+        return a.apply(op, b)
+    return (beats(a, b) | a.is_nan()).select(a, b)
 
 
 def _in_float64(function: Callable[..., Node]) -> Callable[..., Node]:
@@ -59,41 +92,87 @@ def _sign(x: Node) -> Node:
     return (x > 0).select(1, (x < 0).select(x.like(0) - 1, x))
 
 
+def _divide(a: Node, b: Node) -> Node:
+    if a.dtype.kind != "f":
+        quotient = b.eq(-1).select(-a, a / b) if a.dtype.kind == "i" else a / b
+        return b.eq(0).select(~a.like(0), quotient)
+    if b.is_constant:
+        invertible = np.finfo(b.dtype).tiny <= abs(b.data) <= 1 / np.finfo(b.dtype).tiny
+        return a * (1 / b) if invertible and not a.is_constant else a / b  # as XLA does
+    if b.level < a.level == Level.STEP:
+        # The reciprocal moves out of the loop. The product remembers what it stands for.
+        return a.graph.apply("mul", (a, 1 / b), data=(a, b))
+    return a / b
+
+
+def _unrounded(x: Node) -> Node:
+    """`x` for a use that jumps, where 49 times the reciprocal of 49 must not fall short of 1."""
+    return x.data[0] / x.data[1] if x.op == "mul" and x.data else x
+
+
+def _jumping(function: Callable[..., Node]) -> Callable[..., Node]:
+    return lambda *args: function(*map(_unrounded, args))
+
+
 def _remainder(a: Node, b: Node) -> Node:
-    return _in_float64(_elementary.fmod)(a, b) if a.dtype.kind == "f" else a - (a / b) * b
+    return _in_float64(_elementary.fmod)(a, b) if a.dtype.kind == "f" else a - _divide(a, b) * b
 
 
-def _shift_right(kind: str, x: Node, count: Node) -> Node:
-    typed = np.dtype(f"{kind}{x.dtype.itemsize}")
-    return (x.bits_as(typed) >> count.bits_as(typed)).bits_as(x.dtype)
+def _bits(kind: str, x: Node) -> Node:
+    return x.bits_as(np.dtype(f"{kind}{x.dtype.itemsize}"))
+
+
+def _shift(op: str, kind: str, x: Node, count: Node) -> Node:
+    """A count beyond the width is undefined in LLVM, and shifts every bit out in XLA."""
+    value, width = _bits(kind, x), 8 * x.dtype.itemsize
+    beyond = value >> (width - 1) if kind == "i" else value.like(0)
+    shifted = value.apply(op, _bits(kind, count))
+    return (_bits("u", count) < width).select(shifted, beyond).bits_as(x.dtype)
+
+
+def rank(x: Node) -> Node:
+    """An integer in the total order of floats, where -0 is below 0 and NaN is beyond infinity."""
+    if x.dtype.kind != "f":
+        return x
+    bits = _bits("i", x)
+    return (bits < 0).select(bits ^ np.iinfo(bits.dtype).max, bits)
+
+
+def _next_after(x: Node, goal: Node) -> Node:
+    bits = _bits("i", x)
+    moved = ((x < goal) ^ (bits < 0)).select(bits + 1, bits - 1).bits_as(x.dtype)
+    least = (goal < 0).select(np.iinfo(bits.dtype).min + 1, bits.like(1)).bits_as(x.dtype)
+    moved = x.eq(0).select(least, moved)
+    return (x.is_nan() | goal.is_nan()).select(math.nan, x.eq(goal).select(goal, moved))
 
 
 def _select(which: Node, *cases: Node) -> Node:
     chosen = cases[0]
     for index, case in enumerate(cases[1:], start=1):
-        chosen = (which if which.dtype == BOOL else which.eq(index)).select(case, chosen)
+        chosen = (which if which.dtype == BOOL else which >= index).select(case, chosen)
     return chosen
 
 
 _ELEMENTWISE: dict[str, Callable[..., Node]] = {
-    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "abs", "xor")},
-    **{name: getattr(operator, name) for name in ("lt", "le", "gt", "ge")},
-    **{name: operator.methodcaller("apply", name) for name in ("sqrt", "floor", "ceil")},
+    **{name: getattr(operator, name) for name in ("sub", "neg", "abs", "xor")},
+    **{name: _jumping(getattr(operator, name)) for name in ("lt", "le", "gt", "ge")},
+    **{name: _jumping(operator.methodcaller("apply", name)) for name in ("floor", "ceil")},
     **{name: _in_float64(function) for name, function in _elementary.FUNCTIONS.items()},
-    "add_any": operator.add,
-    "div": operator.truediv,
+    "sqrt": lambda x: x.apply("sqrt"),
+    "div": _divide,
     "rem": _remainder,
     "and": operator.and_,
     "or": operator.or_,
     "not": operator.invert,
-    "shift_left": operator.lshift,
-    "shift_right_logical": functools.partial(_shift_right, "u"),
-    "shift_right_arithmetic": functools.partial(_shift_right, "i"),
-    "eq": Node.eq,
-    "ne": lambda a, b: ~a.eq(b),
-    # What `searchsorted` compares with: NaN sorts last.
-    "lt_to": lambda a, b: (a < b) | (b.is_nan() & ~a.is_nan()),
-    "le_to": lambda a, b: (a <= b) | b.is_nan(),
+    "shift_left": functools.partial(_shift, "shl", "u"),
+    "shift_right_logical": functools.partial(_shift, "shr", "u"),
+    "shift_right_arithmetic": functools.partial(_shift, "shr", "i"),
+    "eq": _jumping(Node.eq),
+    "ne": _jumping(lambda a, b: ~a.eq(b)),
+    "eq_to": lambda a, b: rank(a).eq(rank(b)),
+    "lt_to": lambda a, b: rank(a) < rank(b),
+    "le_to": lambda a, b: rank(a) <= rank(b),
+    "nextafter": _next_after,
     "max": maximum,
     "min": minimum,
     "clamp": lambda low, x, high: minimum(maximum(x, low), high),
@@ -103,21 +182,55 @@ _ELEMENTWISE: dict[str, Callable[..., Node]] = {
     "square": lambda x: x * x,
     "one_minus_square": lambda x: (1 - x) * (1 + x),
     "rsqrt": lambda x: 1 / x.apply("sqrt"),
-    "fmuladd": lambda a, b, c: a * b + c,
+    "fma": lambda a, b, c: a.apply("fma", b, c),
     "polynomial": lambda x, *c: functools.reduce(lambda total, a: total * x + a, c[::-1]),
 }
-for _name, _function in _ELEMENTWISE.items():
-    RULES[_name] = lambda graph, *arrays, _function=_function, **_: each(_function, *arrays)
+
+
+def _elementwise(function: Callable[..., Node]) -> Rule:
+    return lambda _, *arrays: each(function, *arrays)
+
+
+RULES |= {name: _elementwise(function) for name, function in _ELEMENTWISE.items()}
+
+
+def add(a: Node, b: Node) -> Node:
+    return a | b if a.dtype == BOOL else a + b
+
+
+def multiply(a: Node, b: Node) -> Node:
+    return a & b if a.dtype == BOOL else a * b
+
+
+@rule("add", "add_any")
+def _add(graph: Graph, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    for zeros, other in ((a, b), (b, a)):
+        if all(node.equals(0) for node in zeros.flat):  # XLA drops it, even from a minus zero
+            return np.broadcast_arrays(other, zeros)[0]
+    return each(add, a, b)
+
+
+@rule("mul")
+def _mul(graph: Graph, *factors: np.ndarray, out_dtype: Any = None) -> np.ndarray:
+    if out_dtype is not None:
+        factors = tuple(converted(graph, x, new_dtype=np.dtype(out_dtype)) for x in factors)
+    return each(multiply, *factors)
+
+
+@rule("fmuladd")
+def _fmuladd(graph: Graph, *arrays: np.ndarray, native_dtypes: Any = None) -> np.ndarray:
+    return each(lambda a, b, c: a * b + c, *arrays)
 
 
 @rule("pow")
 def _pow(graph: Graph, base: np.ndarray, exponent: np.ndarray) -> np.ndarray:
     def power(x: Node, y: Node) -> Node:
-        if y.is_constant and abs(y.data) <= 8 and (2 * y.data) % 1 == 0:
+        if y.is_constant and abs(float(y.data)) <= 8 and (2 * y.data) % 1 == 0:
             if y.data % 1 == 0:
-                return _integer_power(x, int(y.data))
+                return _integer_power(1 / x if y.data < 0 else x, abs(int(y.data)))
             if y.data > 0:
-                return _integer_power(x, int(y.data)) * x.apply("sqrt")
+                root = abs(_integer_power(x, int(y.data)) * x.apply("sqrt"))
+                return x.eq(-math.inf).select(math.inf, root)
         return _ELEMENTWISE["pow"](x, y)
 
     return each(power, base, exponent)
@@ -141,17 +254,17 @@ def _round(graph: Graph, x: np.ndarray, *, rounding_method: Any) -> np.ndarray:
         return (abs(node - whole) >= 0.5).select(whole + _sign(node), whole)
 
     to_even = rounding_method.name == "TO_NEAREST_EVEN"
-    return each(operator.methodcaller("apply", "rint") if to_even else away_from_zero, x)
+    return each(_jumping(operator.methodcaller("apply", "rint") if to_even else away_from_zero), x)
 
 
 @rule("convert_element_type")
-def _convert(graph: Graph, x: np.ndarray, *, new_dtype: Any, **_: Any) -> np.ndarray:
+def converted(graph: Graph, x: np.ndarray, *, new_dtype: Any) -> np.ndarray:
     def convert(node: Node) -> Node:
         if new_dtype == BOOL and node.dtype != BOOL:
             return ~node.eq(0)
         if node.dtype.kind == "f" and new_dtype.kind in "iu":
             # Out of range is undefined in LLVM, and saturates in XLA.
-            limits = np.iinfo(new_dtype)
+            node, limits = _unrounded(node), np.iinfo(new_dtype)
             inside = (node > limits.min) & (node < limits.max)
             edge = (node > 0).select(limits.max, graph.constant(0, new_dtype))
             edge = (node < 0).select(limits.min, edge)
@@ -169,7 +282,7 @@ def _bitcast(graph: Graph, x: np.ndarray, *, new_dtype: Any) -> np.ndarray:
 
 
 @rule("threefry2x32")
-def _threefry(graph: Graph, *words: np.ndarray, **_: Any) -> list[np.ndarray]:
+def _threefry(graph: Graph, *words: np.ndarray) -> list[np.ndarray]:
     """The Threefry-2x32 generator of Salmon et al. (2011), with 20 rounds."""
     first, second, x, y = words
     keys = (first, second, each(lambda a, b: a ^ b ^ 0x1BD11BDA, first, second))
@@ -183,21 +296,19 @@ def _threefry(graph: Graph, *words: np.ndarray, **_: Any) -> list[np.ndarray]:
     return [x, y]
 
 
-@rule("copy", "copy_p", "stop_gradient", "optimization_barrier", "name", "device_put")
-def _identity(graph: Graph, *arrays: np.ndarray, **_: Any) -> list[np.ndarray]:
+@rule("copy", "stop_gradient", "optimization_barrier", "device_put", "stage")
+def _identity(graph: Graph, *arrays: np.ndarray) -> list[np.ndarray]:
     return list(arrays)
 
 
 @rule("broadcast_in_dim")
-def _broadcast(
-    graph: Graph, x: np.ndarray, *, shape: Any, broadcast_dimensions: Any, **_: Any
-) -> np.ndarray:
+def _broadcast(graph: Graph, x: np.ndarray, *, shape: Any, broadcast_dimensions: Any) -> np.ndarray:
     sizes = dict(zip(broadcast_dimensions, x.shape, strict=True))
     return np.broadcast_to(x.reshape([sizes.get(axis, 1) for axis in range(len(shape))]), shape)
 
 
 @rule("iota")
-def _iota(graph: Graph, *, dtype: Any, shape: Any, dimension: int, **_: Any) -> np.ndarray:
+def _iota(graph: Graph, *, dtype: Any, shape: Any, dimension: int) -> np.ndarray:
     return constants(graph, np.indices(shape)[dimension], dtype)
 
 
@@ -222,7 +333,7 @@ def _pad(graph: Graph, x: np.ndarray, filler: np.ndarray, *, padding_config: Any
 
 
 RULES |= {
-    "reshape": lambda _, x, *, new_sizes, dimensions, **__: (
+    "reshape": lambda _, x, *, new_sizes, dimensions: (
         x if dimensions is None else x.transpose(dimensions)
     ).reshape(new_sizes),
     "squeeze": lambda _, x, *, dimensions: x.squeeze(tuple(dimensions)),
@@ -232,6 +343,7 @@ RULES |= {
     "stack": lambda _, *xs, axis: np.stack(xs, axis),
     "unstack": lambda _, x, *, axis: list(np.moveaxis(x, axis, 0)),
     "split": lambda _, x, *, sizes, axis: np.split(x, np.cumsum(sizes)[:-1], axis),
+    "empty": lambda graph, *, shape, dtype: constants(graph, np.zeros(shape), np.dtype(dtype)),
     "tile": lambda _, x, *, reps: np.tile(x, reps),
 }
 
@@ -241,6 +353,13 @@ def fold(combine: Callable[[Node, Node], Node], nodes: Sequence[Node]) -> Node:
     if len(nodes) <= 5:
         return functools.reduce(combine, nodes)
     return combine(fold(combine, nodes[: len(nodes) // 2]), fold(combine, nodes[len(nodes) // 2 :]))
+
+
+def total(terms: Sequence[Node]) -> Node:
+    """XLA starts a sum from zero, so that of several minus zeros is plus zero."""
+    if len(terms) > 1 and all(term.may_be_minus_zero() for term in terms):
+        terms = [terms[0] + 0, *terms[1:]]  # which costs nothing if the term is a product
+    return fold(add, terms)
 
 
 def along(axes: Sequence[int], x: np.ndarray, function: Callable[[Any], Any]) -> np.ndarray:
@@ -253,19 +372,25 @@ def along(axes: Sequence[int], x: np.ndarray, function: Callable[[Any], Any]) ->
     return result
 
 
-def _reduction(combine: Callable[[Node, Node], Node], empty: Any) -> Rule:
+def _reduction(reduce: Callable[[Sequence[Node]], Node], empty: Any) -> Rule:
     # The value of an empty reduction is a plain number, which the caller gives its type.
-    return lambda _, x, *, axes, **__: along(
-        axes, x, lambda v: fold(combine, v) if v.size else empty
-    )
+    return lambda _, x, *, axes: along(axes, x, lambda v: reduce(v) if v.size else empty)
 
 
-def _cumulative(combine: Callable[[Node, Node], Node]) -> Rule:
+def _cumulative(combine: Callable[[Node, Node], Node], first: Callable[[Node], Node]) -> Rule:
     def scan(graph: Graph, x: np.ndarray, *, axis: int, reverse: bool) -> np.ndarray:
-        turn = (lambda array: np.flip(array, axis)) if reverse else (lambda array: array)
-        return turn(np.frompyfunc(combine, 2, 1).accumulate(turn(x), axis))
+        order = slice(None, None, -1 if reverse else 1)
+        x = np.moveaxis(x, axis, 0)[order]
+        if len(x) > 1:
+            x = np.concatenate([each(first, x[:1]), x[1:]])
+        return np.moveaxis(np.frompyfunc(combine, 2, 1).accumulate(x)[order], 0, axis)
 
     return scan
+
+
+def _log_add_exp(a: Node, b: Node) -> Node:
+    rest = _ELEMENTWISE["log1p"](_ELEMENTWISE["exp"](-abs(a - b)))
+    return (a - b).is_nan().select(a + b, maximum(a, b) + rest)
 
 
 def _position_of(beats: Callable[[Node, Node], Node]) -> Rule:
@@ -283,20 +408,23 @@ def _position_of(beats: Callable[[Node, Node], Node]) -> Rule:
 
 
 _REDUCTIONS = {
-    "reduce_sum": _reduction(operator.add, 0),
-    "reduce_prod": _reduction(operator.mul, 1),
-    "reduce_max": _reduction(maximum, -math.inf),
-    "reduce_min": _reduction(minimum, math.inf),
-    "reduce_and": _reduction(operator.and_, True),
-    "reduce_or": _reduction(operator.or_, False),
-    "cumsum": _cumulative(operator.add),
-    "cumprod": _cumulative(operator.mul),
-    "cummax": _cumulative(maximum),
-    "cummin": _cumulative(minimum),
+    "reduce_sum": _reduction(total, 0),
+    "reduce_prod": _reduction(functools.partial(fold, multiply), 1),
+    "reduce_max": _reduction(functools.partial(fold, maximum), -math.inf),
+    "reduce_min": _reduction(functools.partial(fold, minimum), math.inf),
+    "reduce_and": _reduction(functools.partial(fold, operator.and_), -1),
+    "reduce_or": _reduction(functools.partial(fold, operator.or_), 0),
+    "reduce_xor": _reduction(functools.partial(fold, operator.xor), 0),
+    "cumsum": _cumulative(add, lambda x: x + 0),
+    "cumprod": _cumulative(multiply, lambda x: x),
+    "cummax": _cumulative(maximum, lambda x: x),
+    "cummin": _cumulative(minimum, lambda x: x),
+    "cumlogsumexp": _cumulative(_log_add_exp, lambda x: x + 0),
     "argmax": _position_of(operator.gt),
     "argmin": _position_of(operator.lt),
 }
 RULES |= _REDUCTIONS
 
 # These take an operation for each element. Moving or picking elements takes none.
-ARITHMETIC = {*_ELEMENTWISE, *_REDUCTIONS, "integer_pow", "round", "dot_general", "sort"}
+ARITHMETIC = {*_ELEMENTWISE, *_REDUCTIONS, "add", "add_any", "mul", "fmuladd", "integer_pow"}
+ARITHMETIC |= {"round", "dot_general", "sort", "top_k"}

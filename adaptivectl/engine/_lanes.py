@@ -12,7 +12,7 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PyTree
 
-from ..compiler import subroutine
+from ..compiler import sparse, subroutine
 from ._methods import Method, from_diffrax
 from ._rosenbrock import Rosenbrock
 from ._supervision import Accuracy, Watch
@@ -225,7 +225,7 @@ class Lanes(eqx.Module):
         if not self.wrt:
             return function(row, position), None
         columns = jnp.arange(row.size) == jnp.array(self.wrt)[:, None]
-        seeds = jnp.where(columns, self._scale(row)[:, None], 0)
+        seeds = sparse(jnp.where(columns, self._scale(row)[:, None], 0))
         push = functools.partial(jax.jvp, function, (row, position))
         return jax.vmap(push, out_axes=(None, 0))((seeds, tangents))
 

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from ..compiler import sparse
 from ._methods import Attempt, Field, combine
 
 # fmt: off
@@ -58,11 +59,9 @@ class Rosenbrock(eqx.Module):
         return 5
 
     def attempt(self, field: Field, t: Array, step: Array, y: Array, rate: Array) -> Attempt:
-        drift, jacobian = (
-            jnp.where(jnp.isnan(slope), 0, slope) for slope in jax.jacfwd(field, (0, 1))(t, y)
-        )
+        drift, jacobian = _slopes(field, t, y)
         per_step = 1 / step
-        inverse = _inverse(jnp.eye(y.size, dtype=y.dtype) * (per_step / _GAMMA) - jacobian)
+        inverse = _inverse(sparse(jnp.eye(y.size, dtype=y.dtype)) * (per_step / _GAMMA) - jacobian)
         increments = [inverse @ (rate + step * _GAMMA * drift)]
         for node, share, weights, couplings in zip(
             _NODES, _DRIFTS, _STAGES, _COUPLINGS, strict=True
@@ -77,6 +76,17 @@ class Rosenbrock(eqx.Module):
             return y + f * (y1 - y + (1 - f) * (first + f * (second + f * third)))
 
         return Attempt(y1, increments[-1], field(t + step, y1), dense, jnp.bool_(False))
+
+
+def _slopes(field: Field, t: Array, y: Array) -> tuple[Array, Array]:
+    """The derivatives of the field in time and in the state, with zero in place of NaN."""
+
+    def along(seed: Array) -> Array:
+        return jax.jvp(field, (t, y), (seed[0], seed[1:]))[1]
+
+    slopes = jax.vmap(along, out_axes=1)(sparse(jnp.eye(1 + y.size, dtype=y.dtype)))
+    slopes = sparse(jnp.where(jnp.isnan(slopes), 0, slopes))
+    return slopes[:, 0], slopes[:, 1:]
 
 
 def _inverse(matrix: Array) -> Array:

@@ -2,7 +2,6 @@
 
 import functools
 import platform
-from collections.abc import Callable
 from unittest import mock
 
 import equinox as eqx
@@ -14,39 +13,12 @@ import scipy.special
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from jax.extend.random import threefry2x32_p
+from native import Once, natively
 
 import adaptivectl  # noqa: F401  (float64)
 from adaptivectl.compiler import Kernel, Unsupported, subroutine
 from adaptivectl.compiler._kernel import Program
 from adaptivectl.compiler._machine import Target, host, object_code
-
-
-class Once(eqx.Module):
-    """An iteration of one step, which applies `function` to the row."""
-
-    function: Callable
-    shared: tuple = ()
-
-    def start(self, row):
-        shapes = jax.eval_shape(self.function, row, *self.shared)
-        return row, jax.tree.map(jnp.zeros_like, shapes), False
-
-    def step(self, row, state):
-        return state[0], self.function(state[0], *self.shared), True
-
-    def done(self, row, state):
-        return state[2]
-
-    def result(self, row, state):
-        return state[1]
-
-
-def natively(function, rows, *shared, target=None):
-    iteration = Once(function, shared)
-    kernel = Kernel(iteration, jax.ShapeDtypeStruct(rows.shape[1:], rows.dtype), target)
-    job = kernel.job(eqx.filter(iteration, eqx.is_array), rows)
-    job.work()
-    return job.results()
 
 
 def assert_same_as_xla(function, rows, *shared, target=None):
@@ -57,17 +29,23 @@ def assert_same_as_xla(function, rows, *shared, target=None):
         np.testing.assert_allclose(ours, theirs, rtol=1e-9, atol=1e-11)
 
 
+def flushed(x):
+    """XLA and native code take a subnormal number for zero, and NumPy does not."""
+    return np.where(np.abs(x) < np.finfo(float).tiny, np.copysign(0, x), x)
+
+
 def whole_range(seed):
     random = np.random.default_rng(seed)
     any_bits = random.integers(0, 2**64, 20_000, np.uint64).view(float)
     scaled = random.uniform(-1, 1, 60_000) * 10 ** random.uniform(-3, 3, 60_000)
     near_one = random.choice([-1, 1], 2000) * (1 + random.normal(size=2000) * 1e-6)
     quarter_turns = random.integers(1, 10**8, 2000) * (np.pi / 2)
-    edges = [0.0, -0.0, np.inf, -np.inf, np.nan, 1, -1, 2, -3, 0.5, 5e-324, 709.7, 710.3, -745]
-    return np.concatenate([any_bits, scaled, near_one, quarter_turns, edges])
+    edges = [0.0, -0.0, np.inf, -np.inf, np.nan, 1, -1, 2, -3, 0.5, 3e-308, 709.7, 710.3, -708]
+    return flushed(np.concatenate([any_bits, scaled, near_one, quarter_turns, edges]))
 
 
 def assert_within_ulps(actual, expected, ulps):
+    expected = flushed(expected)
     finite = np.isfinite(expected) & (expected != 0)
     np.testing.assert_array_equal(actual[~finite], expected[~finite])
     zero = expected == 0
@@ -83,6 +61,7 @@ def assert_within_ulps(actual, expected, ulps):
         "expm1",
         "exp2",
         "log",
+        "log2",
         "log1p",
         "cbrt",
         "sin",
@@ -119,7 +98,8 @@ def test_function_of_two_arguments_is_close_to_numpy(name):
         expected = getattr(np, name)(x, y)
     ulps = 4 + np.abs(np.nan_to_num(y)) / 2 if name == "power" else 4
     operation = {"arctan2": jax.lax.atan2, "fmod": jax.lax.rem, "power": jax.lax.pow}[name]
-    assert_within_ulps(natively(lambda r: operation(*r), np.column_stack([x, y])), expected, ulps)
+    actual = natively(lambda r: operation(*r), np.column_stack([x, y]))
+    assert_within_ulps(flushed(actual), expected, ulps)  # the C library's fmod does not flush
 
 
 def test_logistic_and_erf_are_close_to_scipy():
