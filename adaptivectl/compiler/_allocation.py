@@ -27,12 +27,12 @@ class _Request(NamedTuple):
 def allocate(parts: Sequence[Segment], new_cells: Callable[[int], int]) -> Layout:
     """An argument is computed into its call's frame, and a result is read from there."""
     made = {node: index for index, part in enumerate(parts) for node in part.nodes}
-    last_use: dict[Node | None, int] = {}
+    last_use: dict[Node, int] = {}
     results: dict[Node, dict[Node, int]] = defaultdict(dict)
     for index, part in enumerate(parts):
-        for node in (*(arg for user in part.nodes for arg in user.args), part.condition):
+        for node in (*(arg for user in part.nodes for arg in user.args), *part.conditions):
             last_use[node] = index
-            if node is not None and node.op == "result":
+            if node.op == "result":
                 results[node.args[0]][node] = node.data
 
     homeless = {n: None for n, index in made.items() if last_use.get(n, 0) > index}

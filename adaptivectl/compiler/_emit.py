@@ -6,7 +6,7 @@ straight, its code would overflow the processor's instruction caches.
 """
 
 import itertools
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from ._allocation import allocate
@@ -113,12 +113,14 @@ class _Function:
         self._places |= {node: Place("scratch", cell) for node, cell in layout.cells.items()}
         for part in parts:
             if part.call:
-                self._call(part.call, *layout.frames[part.call])
+                self._call(part.call, part.conditions, *layout.frames[part.call])
             else:
                 self._loop(part, layout.cells)
         self._close(name)
 
-    def _call(self, call: Node, parameters: int, results: int) -> None:
+    def _call(self, call: Node, conditions: Sequence[Node], parameters: int, results: int) -> None:
+        name = f"call{len(self._writer.lines)}"
+        self._skip_unless(conditions, name)
         places = (Place("scratch", cell) for cell in itertools.count(parameters))
         elsewhere = [
             Write(arg, place, None).store()
@@ -131,6 +133,24 @@ class _Function:
         frames = ", ".join(self._address(Place("scratch", c)) for c in (parameters, results))
         routine = self._module.routine(call.data)
         self._writer.lines.append(f"call void @{routine}({_ARGUMENTS}, {frames})")
+        self._writer.jump(f"{name}.end")
+
+    def _skip_unless(self, conditions: Sequence[Node], name: str) -> None:
+        """Go to the end of `name` unless some lane in use meets all of `conditions`."""
+        if not conditions:
+            return
+        writer = self._writer
+        self._point_at("0")
+        writer.values.clear()
+        meeting = writer.emit(f"xor i64 {writer.emit('shl i64 -1, %lanes')}, -1")
+        for condition in conditions:
+            if condition in self._places:
+                address = self._address(self._places[condition])
+                bits = writer.true_cells(address, self._module.shape.lanes)
+            else:
+                bits = writer.emit(f"sext i1 {writer.any(writer.value(condition))} to i64")
+            meeting = writer.emit(f"and i64 {meeting}, {bits}")
+        writer.branch(writer.emit(f"icmp ne i64 {meeting}, 0"), f"{name}.start", f"{name}.end")
 
     def define_prepare(self) -> None:
         for cell, node in enumerate(self._module.shared):  # which grows as tables are met
@@ -150,11 +170,8 @@ class _Function:
         writer, lanes = self._writer, self._module.shape.lanes
         name = f"loop{len(writer.lines)}"
         repeats = lanes > writer.width
-        if repeats and part.condition in self._places:
-            # Asking all lanes at once also skips the loading of the loop's constants.
-            self._point_at("0")
-            wanted = writer.any_cell(self._address(self._places[part.condition]), lanes)
-            writer.branch(wanted, f"{name}.start", f"{name}.end")
+        if repeats:  # asking all lanes at once also skips the loading of the loop's constants
+            self._skip_unless(part.conditions, name)
         before = writer.label
         writer.jump(name)
         lane = "0"
@@ -162,8 +179,11 @@ class _Function:
             lane = writer.emit(f"phi i64 [0, %{before}], [%{name}.following, %{name}.next]")
         self._point_at(lane)
         writer.values.clear()
-        if part.condition is not None:
-            writer.branch(writer.any(writer.value(part.condition)), f"{name}.body", f"{name}.next")
+        if part.conditions:
+            met, *others = map(writer.value, part.conditions)
+            for other in others:
+                met = writer.emit(f"and {writer.vector('i1')} {met}, {other}")
+            writer.branch(writer.any(met), f"{name}.body", f"{name}.next")
         for node in part.nodes:
             self._compute(node)
             if node in saved:

@@ -90,14 +90,16 @@ class Writer:
         self.lines += [f"br i1 {condition}, label %{label}, label %{otherwise}", f"{label}:"]
         self.label = label
 
-    def any(self, mask: str, count: int | None = None) -> str:
-        count = count or self.width
-        bits = self.emit(f"bitcast <{count} x i1> {mask} to i{count}")
-        return self.emit(f"icmp ne i{count} {bits}, 0")
+    def any(self, mask: str) -> str:
+        bits = self.emit(f"bitcast {self.vector('i1')} {mask} to i{self.width}")
+        return self.emit(f"icmp ne i{self.width} {bits}, 0")
 
-    def any_cell(self, address: str, count: int) -> str:
+    def true_cells(self, address: str, count: int) -> str:
+        """A bit for each of `count` cells, in a 64-bit word."""
         cells = self.emit(f"load <{count} x i64>, {address}, align 8")
-        return self.any(self.emit(f"icmp ne <{count} x i64> {cells}, zeroinitializer"), count)
+        truths = self.emit(f"icmp ne <{count} x i64> {cells}, zeroinitializer")
+        bits = self.emit(f"bitcast <{count} x i1> {truths} to i{count}")
+        return self.emit(f"zext i{count} {bits} to i64")
 
     def store(self, node: Node, address: str) -> None:
         cells, value = self.vector("i64"), self.value(node)

@@ -1,6 +1,7 @@
 """Cuts a long computation into segments, each short enough to run as a tight loop."""
 
 import itertools
+import operator
 from collections import Counter, defaultdict
 from collections.abc import Collection
 from typing import Any, NamedTuple
@@ -15,10 +16,10 @@ _SHORTEST_BRANCH = 24
 
 
 class Segment(NamedTuple):
-    """Nodes to compute together. They may be skipped where no lane meets `condition`."""
+    """Nodes to compute together. They may be skipped where no lane meets all `conditions`."""
 
     nodes: list[Node]
-    condition: Node | None = None
+    conditions: tuple[Node, ...] = ()
 
     @property
     def call(self) -> Node | None:
@@ -66,49 +67,67 @@ def segments(writes: list[Write], level: Level, length: int) -> list[Segment]:
             cuts.append(first + int(np.argmin(live[first : first + window])))
         cuts.append(end)
     return [
-        Segment(
-            interleaved(order[a:b]), branches[order[a]].condition if order[a] in branches else None
-        )
+        Segment(interleaved(order[a:b]), tuple(s.condition for s in branches.get(order[a], ())))
         for a, b in itertools.pairwise(cuts)
     ]
 
 
 class _Branch(NamedTuple):
+    """The true side of a `lax.cond`."""
+
     condition: Node
     identity: int
 
 
-def _branches(nodes: list[Node], kept: Collection[Node]) -> dict[Node, _Branch]:
-    """The nodes that only the true side of one `lax.cond` needs, with that branch."""
-    owner: dict[Node, _Branch | None] = dict.fromkeys(kept)
+# Branches that lie within one another, outermost first.
+_Nest = tuple[_Branch, ...]
+
+
+def _branch_ended_by(node: Node) -> _Branch | None:
+    ends = node.op == "select" and node.data is not None
+    return _Branch(node.args[0], node.data) if ends else None
+
+
+def _common(a: _Nest, b: _Nest) -> _Nest:
+    return a if a is b else a[: sum(1 for _ in itertools.takewhile(bool, map(operator.eq, a, b)))]
+
+
+def _branches(nodes: list[Node], kept: Collection[Node]) -> dict[Node, _Nest]:
+    """The nodes that are needed only within some branches, with those branches."""
+    nests: dict[Node, _Nest] = dict.fromkeys(kept, ())
+    around: dict[_Branch, _Nest] = {}
+    results_of: dict[Node, list[_Branch]] = defaultdict(list)
+
+    def need(node: Node, nest: _Nest) -> None:
+        nests[node] = _common(nests.get(node, nest), nest)
+
+    # The selects that end a branch come after all of its nodes, and so are met first.
     for node in reversed(nodes):
-        if node.op in ("call", "result"):
-            owner[node] = None
-        for position, arg in enumerate(node.args):
-            user = owner[node]
-            if user is None and node.op == "select" and node.data is not None and position == 1:
-                user = _Branch(node.args[0], node.data)
-            owner[arg] = user if owner.get(arg, user) == user else None
-    sizes = Counter(owner[node] for node in nodes)
-    return {n: b for n in nodes if (b := owner[n]) is not None and sizes[b] >= _SHORTEST_BRANCH}
+        for branch in results_of.get(node, ()):
+            need(node, (*around[branch], branch))
+        nest, ended = nests[node], _branch_ended_by(node)
+        if ended:
+            around[ended] = _common(around.get(ended, nest), nest)
+            results_of[node.args[1]].append(ended)
+        for arg in node.args[:: 2 if ended else 1]:
+            need(arg, nest)
+
+    sizes: Counter[_Branch] = Counter()
+    for node in nodes:
+        for branch in nests[node]:
+            sizes[branch] += _SHORTEST_BRANCH if node.op == "call" else 1
+    worth = {n: tuple(b for b in nests[n] if sizes[b] >= _SHORTEST_BRANCH) for n in nodes}
+    return {node: nest for node, nest in worth.items() if nest}
 
 
-def _branches_together(order: list[Node], branches: dict[Node, _Branch]) -> list[Node]:
-    waiting: dict[_Branch, list[Node]] = defaultdict(list)
-    placed: list[Node] = []
-    for node in order:
-        if node in branches:
-            waiting[branches[node]].append(node)
-        elif node.op == "select":
-            placed += [*waiting.pop(_Branch(node.args[0], node.data), []), node]
-        else:
-            placed.append(node)
-    return placed
+def _branches_together(order: list[Node], branches: dict[Node, _Nest]) -> list[Node]:
+    """Move the nodes of each branch to just before the first select that ends it."""
+    turns = {node: turn for turn, node in enumerate(order)}
+    ends = {_branch_ended_by(node): turns[node] - 0.5 for node in reversed(order)}
+    return sorted(order, key=lambda node: (*(ends[b] for b in branches.get(node, ())), turns[node]))
 
 
-def _with_stores(
-    order: list[Node], writes: list[Write], branches: dict[Node, _Branch]
-) -> list[Node]:
+def _with_stores(order: list[Node], writes: list[Write], branches: dict[Node, _Nest]) -> list[Node]:
     """Store each value as soon as it exists and the one it replaces has been read.
 
     A store that changes nothing outside a branch joins `branches`.
@@ -129,16 +148,17 @@ def _with_stores(
     read: dict[Node | None, int] = {
         arg: index for index, node in enumerate(order) for arg in node.args if node not in updates
     }
-    ends = {branches[node]: index for index, node in enumerate(order) if node in branches}
+    ends = {branches[node][0]: index for index, node in enumerate(order) if node in branches}
     due: dict[int, list[Node]] = defaultdict(list)
     within: dict[int, list[Node]] = defaultdict(list)
     for write in writes:
         value, unread = copies.get(write.value, write.value), read.get(write.old, -1)
         nodes = [value] * (value in updates) + [write._replace(value=value).store()]
-        branch = _Branch(value.args[0], value.data) if value in updates else None
-        if branch in ends and max(unread, *(made.get(a, -1) for a in value.args)) <= ends[branch]:
+        branch = _branch_ended_by(value) if value in updates else None
+        ready = max(unread, *(made.get(arg, -1) for arg in value.args), -1)
+        if branch and ready <= ends.get(branch, -2):
             within[ends[branch]] += nodes
-            branches.update(dict.fromkeys(nodes, branch))
+            branches.update(dict.fromkeys(nodes, (branch,)))
         else:
             due[max(made.get(value, -1), unread)] += nodes
 
@@ -191,7 +211,7 @@ def _waits(node: Node) -> bool:
     """Whether a node keeps its turn: a call, until the last one's results have been read, or
     the end of a branch, until the whole branch is ready.
     """
-    return node.op == "call" or (node.op == "select" and node.data is not None)
+    return node.op == "call" or _branch_ended_by(node) is not None
 
 
 def _place(tree: Node, placed: dict[Node, None], computed: Collection[Node]) -> None:

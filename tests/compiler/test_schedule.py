@@ -1,0 +1,98 @@
+"""Branches that no lane takes are skipped, however they nest, and no value changes."""
+
+import functools
+import os
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from native import Once
+
+import adaptivectl  # noqa: F401  (float64)
+from adaptivectl.compiler import Kernel, _emit, subroutine
+
+SEEDS = int(os.environ.get("ADAPTIVECTL_TEST_SEEDS", "6"))
+
+
+@pytest.fixture(autouse=True)
+def short_routines(monkeypatch):
+    monkeypatch.setattr("adaptivectl.compiler._lowering._SHORTEST_ROUTINE", 10)
+
+
+class Tangle(eqx.Module):
+    """Vectors that are updated through a random nest of branches and calls."""
+
+    seed: int = eqx.field(static=True)
+    gain: jax.Array
+
+    def start(self, row):
+        return [row, row[::-1], jnp.cos(row)], jnp.floor(4 * abs(row[0]))
+
+    def step(self, row, state):
+        old, left = state
+        random = np.random.default_rng(self.seed)
+        field = subroutine(lambda v: jnp.sin(jnp.roll(v, 1) + row))
+
+        def pick(known):
+            return known[-min(random.geometric(0.4), len(known))]
+
+        def grown(known, depth):
+            known = list(known)
+            for kind in random.choice(["work", "call", "cond", "cond", "where"], 3):
+                a, b = pick(known), pick(known)
+                rare = (b[0] if random.random() < 0.85 else self.gain) > random.uniform(-0.5, 1)
+                if kind == "cond" and depth:
+                    usual = [old[random.integers(3)], a]
+                    found = [pick(inner := grown(known, depth - 1)), inner[-1]]
+                    known += jax.lax.cond(rare, lambda f, _: f, lambda _, u: u, found, usual)
+                elif kind == "where":
+                    known.append(jnp.where(rare, a, old[random.integers(3)]))
+                else:
+                    known.append(field(a) if kind == "call" else jnp.tanh(a + b))
+            return known
+
+        return grown(grown(old, 2), 2)[-3:], left - 1
+
+    def done(self, row, state):
+        return state[1] < 0
+
+    def result(self, row, state):
+        return state[0]
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_nested_branches_and_calls_give_what_xla_gives(seed):
+    iteration = Tangle(seed, jnp.array(0.3))
+    rows = np.sort(np.random.default_rng(seed).normal(size=(90, (2, 4, 20)[seed % 3])), axis=0)
+
+    def run(row):
+        def going(state):
+            return ~iteration.done(row, state)
+
+        step = functools.partial(iteration.step, row)
+        return iteration.result(row, jax.lax.while_loop(going, step, iteration.start(row)))
+
+    job = Kernel(iteration, jax.ShapeDtypeStruct(rows.shape[1:], float)).job([iteration.gain], rows)
+    job.work()
+    np.testing.assert_allclose(job.results(), jax.jit(jax.vmap(run))(rows), atol=1e-9)
+
+
+def test_a_call_within_two_branches_waits_for_both(monkeypatch):
+    def function(x):
+        def outer():
+            y = jnp.tanh(x)
+            return jax.lax.cond(y[1] > 0, lambda: subroutine(jnp.sin)(y), lambda: y)
+
+        return jax.lax.cond(x[0] > 0, outer, lambda: x)
+
+    parts, segments = [], _emit.segments
+
+    def recorded(*args):
+        parts.extend(found := segments(*args))
+        return found
+
+    monkeypatch.setattr(_emit, "segments", recorded)
+    Kernel(Once(function), jax.ShapeDtypeStruct((4,), float))
+    assert [len(part.conditions) for part in parts if part.call] == [2]
