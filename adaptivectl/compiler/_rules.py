@@ -97,8 +97,9 @@ def _divide(a: Node, b: Node) -> Node:
         quotient = b.eq(-1).select(-a, a / b) if a.dtype.kind == "i" else a / b
         return b.eq(0).select(~a.like(0), quotient)
     if b.is_constant:
-        invertible = np.finfo(b.dtype).tiny <= abs(b.data) <= 1 / np.finfo(b.dtype).tiny
-        return a * (1 / b) if invertible and not a.is_constant else a / b  # as XLA does
+        # XLA too multiplies by the reciprocal of a literal.
+        underflows = 1 / np.finfo(b.dtype).tiny < abs(b.data) < math.inf
+        return a / b if underflows or a.is_constant else a * (1 / b)
     if b.level < a.level == Level.STEP:
         # The reciprocal moves out of the loop. The product remembers what it stands for.
         return a.graph.apply("mul", (a, 1 / b), data=(a, b))

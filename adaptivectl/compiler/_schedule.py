@@ -13,6 +13,7 @@ from ._interleave import interleaved
 
 # Skipping fewer operations than this would not pay for the test.
 _SHORTEST_BRANCH = 24
+_FEWEST_STORES_SKIPPED = 4
 
 
 class Segment(NamedTuple):
@@ -137,18 +138,23 @@ def _with_stores(order: list[Node], writes: list[Write], branches: dict[Node, _N
     copies = {w.value: _extra("copy", w.value) for w in writes if w.value in replaced}
     # A choice between a cell's old value and a new one waits for its store, to save a copy.
     uses = Counter([arg for node in order for arg in node.args] + [w.value for w in writes])
-    updates = {
-        value
-        for value, _, old in writes
-        if value.op == "select" and value.args[2] is old and uses[value] == 1
-        if not any(arg in replaced for arg in value.args[:2])
-    }
-    order = [*copies.values(), *order]
+    choices = [
+        write
+        for write in writes
+        if write.value.op == "select" and write.value.args[2] is write.old
+        if uses[write.value] == 1 and write.value.args[0] not in replaced
+    ]
+    last = _rare_updates(order, choices, replaced, branches)
+    stored = {node.data.value for node in last if node.op == "store"}
+    writes = [write for write in writes if write.value not in stored]
+    updates = {v for v, *_ in choices if v not in stored and v.args[1] not in replaced}
+    order = [*copies.values(), *(node for node in order if node not in stored)]
+    ends = {branches[node][0]: index for index, node in enumerate(order) if node in branches}
+    order += last
     made = {node: index for index, node in enumerate(order)}
     read: dict[Node | None, int] = {
         arg: index for index, node in enumerate(order) for arg in node.args if node not in updates
     }
-    ends = {branches[node][0]: index for index, node in enumerate(order) if node in branches}
     due: dict[int, list[Node]] = defaultdict(list)
     within: dict[int, list[Node]] = defaultdict(list)
     for write in writes:
@@ -170,6 +176,41 @@ def _with_stores(order: list[Node], writes: list[Write], branches: dict[Node, _N
             placed += waiting
             waiting = []
     return placed + waiting
+
+
+def _rare_updates(
+    order: list[Node],
+    choices: list[Write],
+    replaced: Collection[Node | None],
+    branches: dict[Node, _Nest],
+) -> list[Node]:
+    """The choices that cannot be stored as their branch ends, because an old value is needed
+    later. They are made and stored last, in that branch once more, which they join in `branches`.
+    """
+    chosen = {write.value for write in choices}
+    ends = {branches[node][0]: index for index, node in enumerate(order) if node in branches}
+    read: dict[Node | None, int] = {
+        arg: index
+        for index, node in enumerate(order)
+        for arg in node.args[: 2 if node in chosen else None]
+    }
+    groups: dict[_Branch, list[Write]] = defaultdict(list)
+    for write in choices:
+        if branch := _branch_ended_by(write.value):
+            in_time = read.get(write.old, -1) <= ends.get(branch, -2)
+            if not in_time or write.value.args[1] in replaced:
+                groups[branch].append(write)
+
+    last: list[Node] = []
+    needed_later: set[Node] = set()
+    for branch, group in groups.items():
+        group = [write for write in group if write.old not in needed_later]
+        if len(group) >= _FEWEST_STORES_SKIPPED:
+            nodes = [write.value for write in group] + [write.store() for write in group]
+            branches.update(dict.fromkeys(nodes, (branch,)))
+            needed_later.update(write.value.args[1] for write in group)
+            last = nodes + last
+    return last
 
 
 def _depth_first(nodes: list[Node], kept: Collection[Node]) -> list[Node]:

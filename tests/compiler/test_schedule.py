@@ -53,7 +53,18 @@ class Tangle(eqx.Module):
                     known.append(field(a) if kind == "call" else jnp.tanh(a + b))
             return known
 
-        return grown(grown(old, 2), 2)[-3:], left - 1
+        known = grown(grown(old, 2), 2)
+        new = known[-3:]
+        for cells in random.integers(3, size=(2, 2)):  # some change seldom, or only move along
+            fresh = random.integers(len(known), size=2)
+            fresh = [known[k] if random.random() < 0.5 else old[k % 3] for k in fresh]
+            usual = [old[k] for k in cells]
+            chosen = jax.lax.cond(
+                pick(known)[1] > 0.4, lambda f, _: f, lambda _, u: u, fresh, usual
+            )
+            for k, value in zip(cells, chosen, strict=True):
+                new[k] = value if random.random() < 0.6 else new[k]
+        return new, left - 1
 
     def done(self, row, state):
         return state[1] < 0
