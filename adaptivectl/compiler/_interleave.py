@@ -13,6 +13,10 @@ _CYCLES_PER_OPERATION = 0.33
 _REACH = 120
 
 
+def latency(op: str) -> int:
+    return _LATENCIES.get(op, _USUAL_LATENCY)
+
+
 def interleaved(nodes: list[Node]) -> list[Node]:
     """`nodes`, where one whose operands are still under way gives its turn to a later one."""
     groups = _fused(nodes)
@@ -44,10 +48,10 @@ def interleaved(nodes: list[Node]) -> list[Node]:
         waiting.remove(index)
         placed += groups[index]
         op = "fma" if len(groups[index]) > 1 else groups[index][0].op
-        latency = _LATENCIES.get(op, _USUAL_LATENCY)
-        now = max(now, ready_at[index]) + _CYCLES_PER_OPERATION * bool(latency)
+        cycles = latency(op)
+        now = max(now, ready_at[index]) + _CYCLES_PER_OPERATION * bool(cycles)
         for follower in followers[index]:
-            ready_at[follower] = max(ready_at[follower], now + latency)
+            ready_at[follower] = max(ready_at[follower], now + cycles)
             missing[follower] -= 1
             if not missing[follower]:
                 bisect.insort(waiting, follower)

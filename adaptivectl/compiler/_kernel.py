@@ -17,6 +17,7 @@ from ._emit import Module, Shape
 from ._graph import U64, Level, Node, Unsupported, flat, needed
 from ._lowering import Lowering
 from ._machine import Library, Target, host
+from ._schedule import effort
 
 _CACHE_LINE_CELLS = 8
 # In steps times the cells that a step works on, each of which takes about 0.2 ns.
@@ -24,6 +25,9 @@ _BRIEF_WORK = 2 * 10**8
 # Reordering loads and stores gains a small program about 5%. A larger one gains nothing, and
 # LLVM would spend half of its time on it.
 _MOST_NODES_REORDERED = 20_000
+# A step counts as a single chain if its longest takes this many cycles for each of its operations.
+_LONG_WAIT = 0.35
+_MOST_CELLS_OVERLAPPED = 200
 
 
 class Iteration(Protocol):
@@ -135,14 +139,14 @@ class Program:
         results_at = _driver.FIRST_FREE_CELL + len(held)
         graph = self._done_next.graph
         occupied = graph.input(U64, Level.STEP)
-        shape = _shape(target, len(held))
+        steps = {cells[n]: self._next[n] for n in kept if self._next.get(n, n) is not n}
+        shape = _shape(target, len(held), [self._done_next, *steps.values()])
         ordered = len(graph.nodes) > _MOST_NODES_REORDERED
         module = Module(shape, shared, cells | {occupied: _driver.ROW_CELL}, ordered=ordered)
 
         starts = {cells[node]: self._first.get(node, node) for node in kept}
         module.define("start", Level.ROW, starts | {_driver.DONE_CELL: self._done_first})
         module.define("result", Level.STEP, dict(enumerate(self._results, results_at)))
-        steps = {cells[n]: self._next[n] for n in kept if self._next.get(n, n) is not n}
         ended = self._done_next & ~occupied.eq(0)
         module.define("step", Level.STEP, steps | {_driver.DONE_CELL: ended})
 
@@ -160,12 +164,15 @@ class Program:
         )
 
 
-def _shape(target: Target, held: int) -> Shape:
-    """A small step waits on its own results, so more lanes fill the time. A large one has
-    enough to do, and more lanes would only push it out of the cache. The fewer the turns
-    of a loop, the longer it can be, since less is gained by overlapping them.
+def _shape(target: Target, held: int, step: list[Node]) -> Shape:
+    """A small step, or one that is mostly a single chain, waits on its own results, so more lanes
+    fill the time. Any other has enough to do, and more lanes would only push it out of the cache.
+    The fewer the turns of a loop, the longer it can be, since less is gained by overlapping them.
     """
     vectors = min(max(140 // held, 1), 5)
+    if vectors < 3 and held <= _MOST_CELLS_OVERLAPPED:
+        operations, cycles = effort(step)
+        vectors = 3 if cycles > _LONG_WAIT * operations else vectors
     return Shape(vectors * target.lanes, target.lanes, {1: 500, 2: 200}.get(vectors, 135))
 
 

@@ -1,5 +1,6 @@
 """Cuts a long computation into segments, each short enough to run as a tight loop."""
 
+import functools
 import itertools
 import operator
 from collections import Counter, defaultdict
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ._graph import Level, Node, needed
-from ._interleave import interleaved
+from ._interleave import interleaved, latency
 
 # Skipping fewer operations than this would not pay for the test.
 _SHORTEST_BRANCH = 24
@@ -71,6 +72,26 @@ def segments(writes: list[Write], level: Level, length: int) -> list[Segment]:
         Segment(interleaved(order[a:b]), tuple(s.condition for s in branches.get(order[a], ())))
         for a, b in itertools.pairwise(cuts)
     ]
+
+
+class Effort(NamedTuple):
+    """The operations that are never skipped, and the cycles of their longest chain."""
+
+    operations: int
+    cycles: int
+
+
+def effort(roots: Collection[Node]) -> Effort:
+    nodes = needed(roots, Level.STEP)[0]
+    branches, of_routine = _branches(nodes, roots), functools.cache(effort)
+    operations = 0
+    ready: dict[Node, int] = {}
+    for node in nodes:
+        own = of_routine(node.data.results) if node.op == "call" else Effort(1, latency(node.op))
+        if node not in branches:
+            operations += own.operations
+            ready[node] = own.cycles + max(ready.get(arg, 0) for arg in node.args)
+    return Effort(operations, max(ready.values(), default=0))
 
 
 class _Branch(NamedTuple):
