@@ -9,22 +9,21 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from native import natively
+from native import Once, natively
 
 import adaptivectl  # noqa: F401  (float64)
+from adaptivectl.compiler import sparse
+from adaptivectl.compiler._kernel import Program
+from adaptivectl.compiler._machine import host
 
 # Each seed is a program of about 150 operations. Raise it for a longer search.
 SEEDS = int(os.environ.get("ADAPTIVECTL_TEST_SEEDS", "2"))
 OPERATIONS, ROWS = 150, 120
+CANCELLING = {"sum", "cumsum", "dot"}
 
 
 def named(module, names):
     return {name: getattr(module, name) for name in names.split()}
-
-
-def kept_within(x):
-    """XLA's own functions lose digits near the ends of the range."""
-    return jnp.where(jnp.isfinite(x), jnp.clip(x, -80, 80), x)
 
 
 # By the kinds of their operands and result, each a vector of three: real, whole or truth.
@@ -39,9 +38,10 @@ CATALOGUE = {
         name: lambda x, reduce=reduce: jnp.full(3, reduce(x))
         for name, reduce in named(jnp, "sum prod max min").items()
     },
-    "rr r": named(lax, "add sub mul div rem pow atan2 max min"),
-    "rr r ": named(lax, "add sub mul div") | {"dot": lambda x, y: jnp.full(3, x @ y)},
-    "rrr r": {"clamp": lax.clamp, "fma": lax.fma},
+    "rr r": named(lax, "add sub mul div rem pow atan2 max min")
+    | named(jnp, "subtract multiply divide mod")
+    | {"dot": lambda x, y: jnp.full(3, x @ y)},
+    "rrr r": {"clamp": lax.clamp, "either": lambda x, y, z: jnp.where(x > y, x * z, y + z)},
     "trr r": {"where": jnp.where, "cond": lambda c, x, y: lax.cond(c[0], lambda: x, lambda: y)},
     "rw r": {
         "take": lambda x, i: x[i],
@@ -181,4 +181,92 @@ def check(name, function, given, ours):
     assert right.all(), f"{name}{[v[row] for v in given]} is {theirs[row]}, not {ours[row]}"
 
 
-CANCELLING = {"sum", "cumsum", "dot"}
+NAN, INF = np.nan, np.inf
+BANDED = np.eye(12) - 2 * np.eye(12, k=1) + np.eye(12, k=-5)
+SPIKES = np.where(np.eye(12), [NAN, INF, -INF] * 4, -0.0)
+FAULTY_MATRICES = [
+    [[1, 2], [2, 1]],
+    [[1, 1], [1, 1]],
+    [[0, 0], [0, 0]],
+    [[1, 2], [2, 4]],
+    [[1, 0], [0, NAN]],
+    [[INF, 1], [1, 1]],
+    [[4, 1], [1, 3]],
+]
+# A function of a row and of the shared number 49, and rows for it.
+CASES = {
+    "zero times": (lambda x, _: (0 * x, 0 / x, jnp.arctan2(0 * x, -1)), [[-1, 0, INF, NAN]]),
+    "sum with some zeros": (lambda x, _: x + np.array([0, 1.0]), [[-0.0, -0.0]]),
+    "factors": (lambda x, p: x * p**100 * p**100 * 1e200 * 1e-200, [[0, 1e-300, 1e-200]]),
+    "whole quotient": (lambda x, p: (jnp.floor(x / p), x / p >= 1), [[49, 98]]),
+    "whole division": (lambda x, _: (7 // x.astype(int), 7 % x.astype(int)), [[0, -1, 2]]),
+    "sparse matrix": (lambda x, _: (BANDED @ x, x @ BANDED), [*SPIKES, np.full(12, -0.0)]),
+    "boolean product": (lambda x, _: (jnp.outer(x, x) > 0) @ (x > 0), [[1, 1], [1, -1]]),
+    "wide product": (
+        lambda x, _: jnp.dot(*[x.astype(jnp.int8)] * 2, preferred_element_type=jnp.int32),
+        [[100, -100]],
+    ),
+    "cholesky": (lambda x, _: jnp.linalg.cholesky(x), FAULTY_MATRICES),
+    "solve": (lambda x, _: (jnp.linalg.solve(x, x[0] + 1), jnp.linalg.inv(x)), FAULTY_MATRICES),
+    "subnormal": (lambda x, _: (x * 1e-10, x > 0, jnp.log(x)), [[1e-300, 1e-310]]),
+    "powers of two": (lambda x, _: jnp.floor(jnp.log2(jnp.exp2(x))), [np.arange(-60, 60)]),
+    "neighbours": (
+        lambda x, _: jnp.nextafter(x[:, None], x).view(int) * (x[:, None] + x < INF),
+        [[0, -0.0, 1, -2, -INF, NAN]],
+    ),
+    "ranks": (
+        lambda x, _: (lax.top_k(x, 3), lax.cumlogsumexp(x), jnp.searchsorted(jnp.sort(x), x)),
+        [[1, -INF, 1, 3], [-INF, -INF, INF, NAN], [-0.0, 0, -0.0, -1]],
+    ),
+    "narrow index": (
+        lambda x, _: lax.dynamic_slice(jnp.arange(300.0), (x[0].astype(jnp.uint8),), (2,)),
+        [[255], [7]],
+    ),
+    "empty arrays": (
+        lambda x, _: (
+            (x[:0].sum(), x[:0].prod(), x[:0] @ x[:0], (x[:0] > 0).all(), x[:0].max(initial=1)),
+            (jnp.cumsum(x[:0]), jnp.sort(x[:0]), x[np.zeros(0, int)], x.at[:0].set(1)),
+            (
+                jnp.linalg.solve(jnp.zeros((0, 0)), x[:0]),
+                jnp.pad(x[:0], 1),
+                jnp.zeros((2, 0)) @ x[:0],
+            ),
+        ),
+        [[1, 2]],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_edge_case_gives_what_jax_gives(name):
+    function, rows = CASES[name]
+    rows, shared = np.array(rows, float), jnp.array(49.0)
+    expected = jax.jit(lambda rows, p: lax.map(lambda row: function(row, p), rows))(rows, shared)
+    for ours, theirs in zip(
+        *map(jax.tree.leaves, (natively(function, rows, shared), expected)), strict=True
+    ):
+        assert ours.shape == theirs.shape
+        assert agree(ours, np.asarray(theirs)).all(), (ours, theirs)
+
+
+def test_the_caller_keeps_its_subnormal_numbers():
+    natively(lambda x, p: x * jnp.sqrt(p), np.ones((1, 1)), jnp.array(2.0))
+    assert np.float64(1e-300) * 1e-10 > 0
+
+
+def test_only_a_zero_marked_as_sparse_vanishes_beside_infinity():
+    def function(x):
+        seed = jnp.array([1.0, 0.0])
+        return [jax.jvp(lambda v: v @ v + 0 * v[1], (x,), (s,)) for s in (sparse(seed), seed)]
+
+    (value, marked), (_, plain) = natively(function, np.array([[3.0, INF]]))
+    np.testing.assert_array_equal([value, marked, plain], [[NAN], [6], [NAN]])
+
+
+def test_a_sparse_matrix_costs_in_proportion_to_its_entries():
+    def lines(size):
+        matrix = np.eye(size, k=1) - 2 * np.eye(size) + np.eye(size, k=-1)
+        row = jax.ShapeDtypeStruct((size,), float)
+        return Program(Once(lambda x: matrix @ x), row, host()).ir.count("\n")
+
+    assert lines(128) < 5 * lines(32)

@@ -1,0 +1,60 @@
+"""Whatever the compiler cannot take runs through XLA, with the same answer."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from native import natively
+
+import adaptivectl as ac
+from adaptivectl.compiler import Unsupported, _rules
+
+
+def growth_of(rate):
+    """The result of a sweep in which a state grows at `rate(2)` for one unit of time."""
+
+    class Meter(ac.Plant):
+        state_names, input_names = ("held", "grown"), ()
+
+        def dynamics(self, t, x, u):
+            return jnp.array([0.0, rate(x[0])])
+
+    metrics = {"end": ac.metrics.final("grown")}
+    return ac.sweep(ac.ClosedLoop(Meter()), [2, 0], t1=1, metrics=metrics)
+
+
+@pytest.mark.parametrize("stage", ["_lowering.apply_rule", "_emit.segments", "_kernel.Library"])
+def test_a_failure_at_any_stage_of_compiling_falls_back(stage, monkeypatch):
+    def broken(*args):
+        raise RuntimeError("out of order")
+
+    monkeypatch.setattr(f"adaptivectl.compiler.{stage}", broken)
+    with pytest.raises(Unsupported, match="out of order"):
+        natively(jnp.sqrt, np.ones((1, 1)))
+
+
+def test_a_sweep_goes_on_through_xla_and_says_why(monkeypatch):
+    monkeypatch.setitem(_rules.RULES, "cbrt", lambda graph, x: x.no_such_thing)
+    result = growth_of(lambda x: jnp.cbrt(4 * x))
+    assert result.attrs["path"] == "xla"
+    assert "no_such_thing" in result.attrs["path_reason"]
+    assert result["end"].item() == pytest.approx(2)
+
+
+@pytest.mark.parametrize(
+    ("function", "obstacle"),
+    [
+        (lambda x: x.at[0].apply(jnp.sin), "apply"),
+        (lambda x: jnp.dot(x, x, precision="BF16_BF16_F32"), "algorithm"),
+        (lambda x: jax.lax.exp(x, accuracy=jax.lax.AccuracyMode.HIGHEST), "accuracy"),
+        (lambda x: x.astype(jnp.float16).astype(float), "float16"),
+    ],
+)
+def test_a_parameter_that_changes_the_result_is_never_ignored(function, obstacle):
+    with pytest.raises(Unsupported, match=obstacle):
+        natively(function, np.ones((1, 2)))
+
+
+def test_an_error_in_the_model_is_not_blamed_on_the_compiler():
+    with pytest.raises(ZeroDivisionError):
+        natively(lambda x: x * (1 / 0), np.ones((1, 1)))
