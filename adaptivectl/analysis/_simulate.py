@@ -11,8 +11,18 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from .._errors import InputError, numbers
-from ..engine import Accuracy, Batch, Execution, Reason, is_traced, solve
-from ..loop import ClosedLoop, Metric, Outcome, Snapshot, Trial, check_shape, loop_revision
+from ..engine import Accuracy, Execution, Reason, is_traced, solve
+from ..loop import (
+    ClosedLoop,
+    Metric,
+    Outcome,
+    Snapshot,
+    Trial,
+    TrialBatch,
+    check_shape,
+    loop_revision,
+    trial_report,
+)
 from ._plan import check_loop, checked_metrics, column_for, default_escape, make_trial
 
 RTOL, ATOL, TOLERANCE = 1e-6, 1e-8, 1e-3
@@ -68,9 +78,9 @@ class Run(eqx.Module):
                 "metric would not be of these samples. Simulate again, or undo the edit."
             )
         if is_traced((trial, accuracy, row)):
-            report = solve(trial.bind(row), accuracy, None).report
+            report = trial_report(trial.bind(row), accuracy)
         else:
-            batch = Batch(trial, row.size, accuracy, Execution())
+            batch = TrialBatch(trial, row.size, accuracy, Execution())
             report, _ = batch.run(1, lambda first, last: np.asarray(row)[None])
             report = jax.tree.map(lambda values: values[0], report)
         whole = report["reason"] == Reason.NONE

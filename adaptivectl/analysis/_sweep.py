@@ -12,7 +12,7 @@ import xarray as xr
 
 from .._errors import InputError, unknown
 from ..engine import Accuracy, Batch, Engine, Execution, Precision, Progress
-from ..loop import ClosedLoop, Metric, describe, loop_revision
+from ..loop import ClosedLoop, Metric, TrialBatch, describe, loop_revision
 from ._plan import Plan, checked_metrics
 from ._results import check_metric_names, variables, versions
 from ._simulate import ATOL, RTOL, TOLERANCE
@@ -82,7 +82,7 @@ class Sweep:
     @functools.cached_property
     def batch(self) -> Batch:
         """Compiled when first used."""
-        return Batch(self.trial, self.plan.width, self.accuracy, self.execution, self._wrt)
+        return TrialBatch(self.trial, self.plan.width, self.accuracy, self.execution, self._wrt)
 
     def record(self) -> dict[str, Any]:
         """The attributes of a result: the loop, the settings, the versions and the path."""

@@ -12,6 +12,7 @@ from ._pid import PID as PID
 from ._single_neuron import SingleNeuron as SingleNeuron
 from ._sliding_mode import SlidingMode as SlidingMode
 from ._state_feedback import StateFeedback as StateFeedback
+from ._state_feedback import wrapped as wrapped
 from ._two_stage_neural import TwoStageNeural as TwoStageNeural
 from ._vehicle_laws import AircraftLaw as AircraftLaw
 from ._vehicle_laws import RobotLaw as RobotLaw

@@ -10,7 +10,7 @@ from jaxtyping import Array, PyTree
 
 from .._errors import InputError
 from ..adaptation import Channel, Estimator
-from ..loop import Action, Controller, NonNegative, Positive, Waveform, check_shape
+from ..loop import Action, Controller, NonNegative, Positive, Waveform, check_shape, wrapped
 from ..plants import NonAffinePlant
 
 State = dict[str, Any]
@@ -134,7 +134,7 @@ class DynamicSurface(Controller):
     def _outer_channel(self, t: Array, x: Array, r: Waveform) -> Channel:
         x1, x2 = jnp.split(x, 2)
         effect = self.model.g1(t, x1, x2) - self.model.g1(t, x1, jnp.zeros_like(x2))
-        return Channel(x1, x1 - r(t), jnp.eye(x1.size), effect)
+        return Channel(x1, wrapped(x1 - r(t), r), jnp.eye(x1.size), effect)
 
     def _inner_channel(self, t: Array, x: Array, state: State) -> Channel:
         (x1, x2), u, model = jnp.split(x, 2), state["control"], self.model

@@ -13,7 +13,7 @@ from jaxtyping import Array, PyTree
 
 from .._errors import InputError
 from ..adaptation import GaussianNetwork, Momentum, Network, check_network
-from ..loop import Action, Controller, NonNegative, Part, Positive, Waveform, check_shape
+from ..loop import Action, Controller, NonNegative, Part, Positive, Waveform, check_shape, wrapped
 from ..loop.waveforms import as_waveform
 from ..plants import FullyActuatedPlant
 
@@ -33,7 +33,7 @@ class _Tracking(NamedTuple):
     def of(cls, t: Array, x: Array, r: Waveform) -> "_Tracking":
         q, v = jnp.split(x, 2)
         path = tuple(r.derivative(t, order) for order in range(3))
-        return cls(q, v, q - path[0], v - path[1], path)
+        return cls(q, v, wrapped(q - path[0], r), v - path[1], path)
 
 
 def _check_model(law: Any, *gains: str) -> None:

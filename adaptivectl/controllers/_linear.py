@@ -10,7 +10,7 @@ from .._errors import InputError, positive_number
 from ..loop import Action, Controller, Real, Waveform, check_shape
 from ..plants._python_control import realised
 from ..plants._state_space import input_matrix, output_matrix, square_matrix
-from ._state_feedback import control_error
+from ._state_feedback import deviation
 
 
 class Linear(Controller):
@@ -55,7 +55,7 @@ class Linear(Controller):
         return {"z": jnp.zeros(len(self.a))}
 
     def law(self, t: Array, x: Array, state: dict[str, Array], r: Waveform) -> Action:
-        z, error = state["z"], control_error(x, r(t), self.b.shape[1])
+        z, error = state["z"], -deviation(t, x, r)[: self.b.shape[1]]
         rate = self.a @ z + self.b @ error
         if self.fixed_sample_time is not None:  # so that the default Euler step is the update
             rate = (rate - z) / self.fixed_sample_time

@@ -10,7 +10,17 @@ import scipy.linalg
 from jaxtyping import Array
 
 from .._errors import InputError, numbers
-from ..loop import ClosedLoop, Controller, Plant, Positive, Real, Waveform, check_shape, revision
+from ..loop import (
+    ClosedLoop,
+    Controller,
+    Plant,
+    Positive,
+    Real,
+    Waveform,
+    check_shape,
+    revision,
+    wrapped,
+)
 
 _TRIM_STEPS = 30
 
@@ -63,7 +73,7 @@ class LQR(Controller):
     def law(self, t: Array, x: Array, state: None, r: Waveform) -> Array:
         check_shape("What LQR measures", x, self.x.shape, why="its model's state")
         wanted = jnp.concatenate([r(t), self.x[r(t).size :]])[: x.size] if r.given else self.x
-        u = jnp.asarray(self.u - self.gain @ (x - wanted))
+        u = jnp.asarray(self.u - self.gain @ wrapped(x - wanted, r))
         if self.limit is None:
             return u
         check_shape("LQR's limit", self.limit, (), u.shape)

@@ -15,7 +15,18 @@ from jaxtyping import Array
 
 from .._errors import InputError
 from ..adaptation import Modification, Network, confined, modified_rate
-from ..loop import Action, Controller, NonNegative, Positive, Real, Waveform, check_shape, is_traced
+from ..loop import (
+    Action,
+    Controller,
+    NonNegative,
+    Positive,
+    Real,
+    Waveform,
+    check_shape,
+    has_angles,
+    is_traced,
+    wrapped,
+)
 from ..plants._state_space import input_matrix, square_matrix
 
 _State = dict[str, Array]
@@ -98,10 +109,20 @@ class _ModelReference(Controller):
     def _features_at(self, x: Array) -> Array:
         return jnp.zeros_like(x, shape=0) if self.features is None else self.features(x)
 
-    def _wanted(self, t: Array, r: Waveform) -> Array:
-        wanted, count = r(t), self._matrices()[1].shape[1]
+    def _unwound(self, t: Array, x: Array, state: _State, r: Waveform) -> tuple[Array, Array]:
+        """The outputs and the reference, with each angle within half a turn of the model's."""
+        (model_a, model_b, _), model = self._matrices(), state["model"]
+        wanted, count = r(t), model_b.shape[1]
         check_shape("reference", wanted, (1,), (count,), why="one for each column of model_b")
-        return jnp.broadcast_to(wanted, (count,))
+        wanted = jnp.broadcast_to(wanted, (count,))
+        if not has_angles(r):
+            return x, wanted
+        # An entry of the reference is an angle only if the model acts on its error alone.
+        paired = min(count, x.size)
+        a, b, error = model_a[:, :paired], model_b[:, :paired], wanted[:paired] - model[:paired]
+        follows = (jnp.abs(a + b) <= 1e-6 * jnp.abs(b)).all(axis=0)
+        wanted = wanted.at[:paired].add(jnp.where(follows, wrapped(error, r) - error, 0))
+        return model + wrapped(x - model, r), wanted
 
     def _first_state(self, x: Array, blocks: _State) -> _State:
         name, (model_a, _, b) = type(self).__name__, self._matrices()
@@ -147,7 +168,7 @@ class _ModelReference(Controller):
         return {"model": stepped["model"], **self._split(matrix, state)}
 
     def tracking_error(self, t: Array, x: Array, state: _State, r: Waveform) -> Array:
-        return x - state["model"]
+        return wrapped(x - state["model"], r)
 
 
 class DirectMRAC(_ModelReference):
@@ -199,7 +220,7 @@ class DirectMRAC(_ModelReference):
         return self._first_state(x, self._given_gains())
 
     def law(self, t: Array, x: Array, state: _State, r: Waveform) -> Action:
-        wanted = self._wanted(t, r)
+        x, wanted = self._unwound(t, x, state, r)
         inputs = {"feedback": x, "feedforward": wanted, "weights": -self._features_at(x)}
         gains = self._given_gains() | {key: state[key] for key in self._learnt}
         u = sum(gain @ inputs[key] for key, gain in gains.items())
@@ -265,7 +286,8 @@ class IndirectMRAC(_ModelReference):
 
     def law(self, t: Array, x: Array, state: _State, r: Waveform) -> Action:
         (model_a, model_b, b), a = self._matrices(), self._nominal_a()
-        wanted, features, floor = self._wanted(t, r), self._features_at(x), self.least_effectiveness
+        x, wanted = self._unwound(t, x, state, r)
+        features, floor = self._features_at(x), self.least_effectiveness
         delta_a, delta_b, weights = jnp.split(self._joined(state), [x.size, x.size + 1], axis=1)
         effectiveness = 1 + delta_b[:, 0]
         nominal = jnp.linalg.solve(b.T @ b, b.T @ jnp.hstack([model_a - a, model_b]))

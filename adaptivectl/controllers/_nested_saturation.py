@@ -40,7 +40,7 @@ class NestedSaturation(Controller):
         n, levels = x.size, jnp.atleast_1d(self.levels)
         check_shape("NestedSaturation's levels", levels, (n - 1,), why="one fewer than the states")
         binomials = [[0] * i + [math.comb(n - 1 - i, j) for j in range(n - i)] for i in range(n)]
-        q = np.array(binomials, float) @ deviation(x, r(t))
+        q = np.array(binomials, float) @ deviation(t, x, r)
         total = q[0]
         for depth in reversed(range(n - 1)):
             level = levels[depth] if depth else self.gain * levels[0]

@@ -1,14 +1,20 @@
 """Proportional, integral and derivative control."""
 
+import dataclasses
 from typing import Literal, Self
 
-import equinox as eqx
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 from .._errors import InputError, unknown
-from ..loop import Action, Controller, Positive, Real, Waveform, check_shape
-from ._state_feedback import control_error
+from ..loop import Action, Controller, Positive, Real, Waveform, check_shape, is_traced, wrapped
+from ._state_feedback import deviation
+
+# How many times faster than the law's own zeros the derivative's filter is.
+_FILTER_SPEED = 100
+# The share of the limit by which a lone integral may pass it.
+_LEEWAY = 1e-3
 
 
 class PID(Controller):
@@ -25,11 +31,13 @@ class PID(Controller):
     - `kp`, `ki`, `kd`: the gains. A term that is left out has no state.
     - `limit`: the bound on the command. Anti-windup knows of this bound alone, so set it to the
       hardware's saturation.
-    - `tracking_time`: how fast the integral unwinds. By default kp / ki, or `filter_time` if
+    - `tracking_time`: how fast the integral unwinds. By default kp / ki, or the filter's time if
       that is longer.
-    - `filter_time`: the derivative filter's time constant. The filter starts at rest. On sampled
-      hardware it is a backward difference, which is stable at any sample time.
-    - `derivative_on`: "output", or "error" to differentiate the reference too.
+    - `filter_time`: the derivative filter's time constant. By default a hundredth of kd / kp, or
+      of sqrt(kd / ki) if that is shorter. On sampled hardware the filter is a backward
+      difference, which is stable at any sample time.
+    - `derivative_on`: "output", whose filter starts at rest; or "error", whose filter starts at
+      zero, so that a step at time 0 kicks as a later one does.
     """
 
     kp: Real
@@ -37,7 +45,7 @@ class PID(Controller):
     kd: Real | None = None
     limit: Positive | None = None
     tracking_time: Positive | None = None
-    filter_time: Positive = 0.01
+    filter_time: Positive | None = None
     derivative_on: Literal["output", "error"] = "output"
 
     def __check_init__(self) -> None:
@@ -47,15 +55,36 @@ class PID(Controller):
             if (value := getattr(self, name)) is not None:
                 why = "one number, or one for each loop"
                 check_shape(f"PID's {name}", value, (), (self._loops,), why=why)
+        gains = self.kp, 0 if self.ki is None else self.ki, 0 if self.kd is None else self.kd
+        if self.filter_time is None and not is_traced(gains):
+            kp, ki, kd = map(np.asarray, gains)
+            if ((kd != 0) & (kp == 0) & (ki == 0)).any():
+                raise InputError(
+                    f"PID's kd is {kd.tolist()} where kp and ki are zero, which sets no time scale "
+                    "for its filter. Give filter_time."
+                )
 
     @property
     def _loops(self) -> int:
         return max(gain.size for gain in (self.kp, self.ki, self.kd) if gain is not None)
 
-    def _differentiated(self, x: Array, wanted: Array) -> Array:
-        if self.derivative_on == "error":
-            return control_error(x, wanted, self._loops)
-        return -x[: self._loops]
+    @property
+    def _lag(self) -> Array:
+        """The filter's time constant. By default it is zero where there is no derivative."""
+        if self.filter_time is not None:
+            return jnp.asarray(self.filter_time)
+        if self.kd is None:
+            return jnp.zeros_like(self.kp)
+        pace, product = jnp.abs(self.kp), jnp.abs(self.kd * (0 if self.ki is None else self.ki))
+        pace = jnp.where(product > pace**2, jnp.sqrt(jnp.where(product > 0, product, 1)), pace)
+        return jnp.abs(self.kd) / (_FILTER_SPEED * jnp.where(self.kd == 0, 1, pace))
+
+    @property
+    def _idle_lag(self) -> Array:
+        """Where kd is zero the filter moves nothing, and serves only the gradient by kd."""
+        ki = jnp.zeros_like(self.kp) if self.ki is None else self.ki
+        timed = (self.kp != 0) & (ki != 0)
+        return jnp.where(timed, jnp.abs(self.kp / jnp.where(timed, ki, 1)), 1) / _FILTER_SPEED
 
     def initial_state(self, t: Array, x: Array, r: Waveform) -> dict[str, Array]:
         if self._loops > x.size:
@@ -64,27 +93,34 @@ class PID(Controller):
                 "Give at most one gain for each output."
             )
         state = {} if self.ki is None else {"integral": jnp.zeros(self._loops)}
-        return state if self.kd is None else state | {"filter": self._differentiated(x, r(t))}
+        if self.kd is not None:
+            at_rest = self.derivative_on == "output"
+            state["filter"] = -x[: self._loops] if at_rest else jnp.zeros(self._loops)
+        return state
 
     def law(self, t: Array, x: Array, state: dict[str, Array], r: Waveform) -> Action:
-        error, rate = control_error(x, r(t), self._loops), {}
+        error, rate = -deviation(t, x, r)[: self._loops], {}
         wanted = self.kp * error + state.get("integral", 0)
         if self.kd is not None:
-            rate["filter"] = (self._differentiated(x, r(t)) - state["filter"]) / self.filter_time
+            differentiated = error if self.derivative_on == "error" else -x[: self._loops]
+            lag = jnp.where(self._lag == 0, self._idle_lag, self._lag)
+            rate["filter"] = wrapped(differentiated - state["filter"], r) / lag
             wanted = wanted + self.kd * rate["filter"]
         u = wanted if self.limit is None else jnp.clip(wanted, -self.limit, self.limit)
         if self.ki is not None:
             rate["integral"] = self.ki * error
             if self.limit is not None:
-                rate["integral"] += self._unwinding_rate(jnp.abs(self.ki)) * (u - wanted)
+                leeway = _LEEWAY * self.limit
+                rate["integral"] += self._unwinding(jnp.abs(self.ki), error / leeway) * (u - wanted)
         return Action(u, rate)
 
-    def _unwinding_rate(self, ki: Array) -> Array:
-        """Zero where ki is, since nothing would then take back what the integral lost."""
+    def _unwinding(self, ki: Array, error_per_leeway: Array) -> Array:
+        """1 / tracking_time, or zero where ki is: nothing would refill the integral."""
         if self.tracking_time is not None:
             return jnp.where(ki > 0, 1 / self.tracking_time, 0)
-        return ki / jnp.where(ki > 0, jnp.maximum(jnp.abs(self.kp), ki * self.filter_time), 1)
+        gain = jnp.maximum(jnp.abs(self.kp), ki * self._lag)
+        return ki * jnp.where(gain > 0, 1 / jnp.where(gain > 0, gain, 1), abs(error_per_leeway))
 
     def sampled(self, sample_time: Array) -> Self:
         # Forward Euler with a time constant one sample longer is the backward difference.
-        return eqx.tree_at(lambda pid: pid.filter_time, self, self.filter_time + sample_time)
+        return dataclasses.replace(self, filter_time=self._lag + sample_time)

@@ -33,7 +33,7 @@ class SingleNeuron(Controller):
         return jnp.zeros(x.size + 1)
 
     def law(self, t: Array, x: Array, state: Array, r: Waveform) -> Action:
-        x = deviation(x, r(t))
+        x = deviation(t, x, r)
         features = jnp.append(x, 1.0)
         u = jnp.tanh(jnp.sum(state * features))
         surface = jnp.sum(x * (1 / self.c)) + u

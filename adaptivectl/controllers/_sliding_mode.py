@@ -17,7 +17,7 @@ from ..loop import (
     check_shape,
     is_traced,
 )
-from ._state_feedback import deviation
+from ._state_feedback import deviation, difference
 
 
 class SlidingMode(Controller):
@@ -70,11 +70,11 @@ class SlidingMode(Controller):
     def law(self, t: Array, x: Array, state: None, r: Waveform) -> Action:
         surface = jnp.atleast_2d(self.surface)
         check_shape("What SlidingMode measures", x, surface.shape[1:], why="its model's state")
-        s = surface @ deviation(x, r(t))
+        s = surface @ deviation(t, x, r)
         smooth = jnp.tanh(s / jnp.where(self.layer > 0, self.layer, 1))
         switch = self.gain * jnp.where(self.layer > 0, smooth, jnp.sign(s))
         f, g = self._affine_parts(t, x)
-        drift, authority = surface @ deviation(f, r.derivative(t)), surface @ g
+        drift, authority = surface @ difference(f, r.derivative(t)), surface @ g
         if authority.size == 1:  # a division compiles sooner than a factorisation
             u = -(drift + switch) / authority[0]
         else:

@@ -4,16 +4,17 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from ..loop import Controller, Positive, Real, Waveform, check_shape
+from ..loop import wrapped as wrapped
 
 
-def deviation(x: Array, wanted: Array) -> Array:
-    """The state, with the reference taken from its leading entries."""
+def difference(x: Array, wanted: Array) -> Array:
+    """`x`, with `wanted` taken from its leading entries."""
     return jnp.concatenate([x[: wanted.size] - wanted[: x.size], x[wanted.size :]])
 
 
-def control_error(outputs: Array, wanted: Array, count: int) -> Array:
-    """r - y for the first `count` outputs. Those past the end of the reference are wanted zero."""
-    return -deviation(outputs, wanted)[:count]
+def deviation(t: Array, x: Array, r: Waveform) -> Array:
+    """The outputs, measured from the reference. Those past its end are wanted zero."""
+    return wrapped(difference(x, r(t)), r)
 
 
 class StateFeedback(Controller):
@@ -28,7 +29,7 @@ class StateFeedback(Controller):
     def law(self, t: Array, x: Array, state: None, r: Waveform) -> Array:
         gain = jnp.atleast_2d(self.gain)
         check_shape("StateFeedback's gain", gain, (len(gain), x.size), why="(inputs, states)")
-        u = -gain @ deviation(x, r(t))
+        u = -gain @ deviation(t, x, r)
         if self.limit is None:
             return u
         check_shape("StateFeedback's limit", self.limit, (), u.shape)

@@ -7,7 +7,16 @@ from jaxtyping import Array
 
 from .._errors import InputError
 from ..adaptation import Modification, Network, RandomSigmoidNetwork, confined, modified_rate
-from ..loop import Action, Controller, NonNegative, Positive, Waveform, check_shape, is_traced
+from ..loop import (
+    Action,
+    Controller,
+    NonNegative,
+    Positive,
+    Waveform,
+    check_shape,
+    is_traced,
+    wrapped,
+)
 
 _STAGES = ("outer", "inner")
 _NETWORK_INPUTS = 8
@@ -80,7 +89,7 @@ class TwoStageNeural(Controller):
     def law(self, t: Array, x: Array, state: dict[str, Array], r: Waveform) -> Action:
         z = state["filter"]
         wanted = [jnp.append(r.derivative(t, order), z[order]) for order in range(3)]
-        error, error_rate = wanted[0] - x[:2], wanted[1] - x[2:]
+        error, error_rate = wrapped(wanted[0] - x[:2], r), wanted[1] - x[2:]
         surface = error_rate + self.slope * error
         v, v_rate = wanted[1] + self.slope * error, wanted[2] + self.slope * error_rate
         features = self.network(jnp.concatenate([v, v_rate, x]))

@@ -1,11 +1,13 @@
 """What a loop is: its parts, its hardware, its signals and what is measured of them."""
 
 from ..engine import is_traced
+from ._angles import has_angles, wrapped
 from ._closed_loop import ClosedLoop
 from ._controller import Action, Controller
 from ._digest import digest
 from ._dynamics import Dynamics, State
 from ._hardware import Hardware
+from ._hindsight import TrialBatch, trial_report
 from ._metric import Interval, Windowed
 from ._norm import length
 from ._parameters import parameter, parameter_paths, parameter_sign
@@ -35,11 +37,13 @@ __all__ = [
     "Snapshot",
     "State",
     "Trial",
+    "TrialBatch",
     "Waveform",
     "Windowed",
     "check_shape",
     "describe",
     "digest",
+    "has_angles",
     "is_traced",
     "length",
     "loop_revision",
@@ -48,4 +52,6 @@ __all__ = [
     "parameter_sign",
     "revision",
     "state_scales",
+    "trial_report",
+    "wrapped",
 ]

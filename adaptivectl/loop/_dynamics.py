@@ -9,6 +9,7 @@ from jaxtyping import Array, PyTree
 
 from .._errors import InputError
 from ..engine import choose
+from ._angles import short_way, with_angles
 from ._controller import Action, as_state, shaped_like
 from ._part import check_shape
 from ._snapshot import Names, Snapshot
@@ -182,7 +183,9 @@ class Dynamics(NamedTuple):
 
     @property
     def _reference(self) -> Waveform:
-        return self.loop.reference or _NoReference()
+        plant = self.loop.plant
+        angles = tuple(name in plant.angles for name in plant.output_names)
+        return with_angles(self.loop.reference or _NoReference(), angles)
 
     def _outputs(self, t: Array, x: Array) -> Array:
         return _vector(self.loop.plant, "outputs", self.loop.plant.outputs(t, x), "output")
@@ -238,11 +241,7 @@ class Dynamics(NamedTuple):
                     f"for the leading ones of {plant.output_names}."
                 )
             error, names = outputs[: wanted.size] - wanted, plant.output_names[: wanted.size]
-        wraps = np.isin(names, plant.angles)
-        if not wraps.any():
-            return error
-        turns = jnp.round(jax.lax.stop_gradient(error) / (2 * jnp.pi))
-        return jnp.where(wraps, error - 2 * jnp.pi * turns, error)
+        return short_way(error, np.isin(names, plant.angles))
 
 
 def _vector(plant: Any, method: str, value: Any, per: str) -> Array:

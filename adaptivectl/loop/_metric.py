@@ -5,13 +5,15 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
 from .._errors import InputError
-from ..engine import Quintic, choose, is_traced
+from ..engine import Quintic, choose, choose_lazily, is_traced, lesser, may_exceed
+from ._parameters import with_field
 from ._part import NonNegative, Part, Real
 from ._snapshot import Snapshot
 from .waveforms import earliest, first_after
@@ -52,8 +54,20 @@ class Metric(Part):
         """As for a waveform: the next time that a step must land on."""
         return None
 
+    def hindsight(self, tally: PyTree) -> PyTree:
+        """What a second pass must know from its start: NaN where the run needs none."""
+        return None
+
+    def with_hindsight(self, hindsight: PyTree) -> "Metric":
+        """This metric for the second pass."""
+        return self
+
+    def for_window(self) -> "Metric":
+        """This metric as `between` measures it."""
+        return self
+
     def between(self, begin: Any, end: Any = None) -> "Metric":
-        """This metric over part of the run. Settling and rise count from `begin`."""
+        """This metric over part of the run. Settling counts from `begin`."""
         return Windowed(self, begin, end)
 
     def __call__(self, run: Any) -> Array:
@@ -69,6 +83,42 @@ class Metric(Part):
         return NotImplemented if isinstance(weight, Metric) else WeightedSum((self,), [weight])
 
     __rmul__ = __mul__
+
+
+Signal = str | Callable[[Snapshot], Any]
+
+
+def read_signal(signal: Signal, now: Snapshot) -> Array:
+    return jnp.asarray(now[signal] if isinstance(signal, str) else signal(now), float)
+
+
+class OfSignal(Metric):
+    """By default the signal is integrated, only so that the solver's steps resolve it."""
+
+    signal: Signal = eqx.field(static=True)
+
+    def __check_init__(self) -> None:
+        if not (isinstance(self.signal, str) or callable(self.signal)):
+            raise InputError(f"signal is {self.signal!r}. Give a name or a function of a snapshot.")
+
+    def read(self, now: Snapshot) -> Array:
+        return read_signal(self.signal, now).ravel()
+
+    def integrand(self, now: Snapshot, t1: Array) -> PyTree:
+        return self.read(now)
+
+
+def raised(most: Array, read: Callable[[Snapshot], Array], step: Interval) -> Array:
+    """The highest of `most` and the signal in this step.
+
+    The curve only says where to look, so the result is a value that the signal really took.
+    """
+    seen = [read(step.at(fraction)) for fraction in (0.0, 1 / 3, 2 / 3, 1.0)]
+    curve = Quintic.through(lambda fraction: read(step.at(fraction)))
+    crests = curve.crest()
+    best = read(step.at(crests[jnp.argmax(curve(crests))]))
+    highest = jnp.maximum(most, jnp.max(jnp.stack([*seen, best])))
+    return choose_lazily(may_exceed(seen, most), highest, most)
 
 
 class WeightedSum(Metric):
@@ -93,11 +143,21 @@ class WeightedSum(Metric):
     def next_jump(self, t: Array, t1: Array) -> Array | None:
         return earliest(term.next_jump(t, t1) for term in self.terms)
 
+    def hindsight(self, tally: PyTree) -> PyTree:
+        return tuple(term.hindsight(own) for term, own in zip(self.terms, tally, strict=True))
+
+    def with_hindsight(self, hindsight: PyTree) -> Metric:
+        pairs = zip(self.terms, hindsight, strict=True)
+        return with_field(self, "terms", tuple(term.with_hindsight(own) for term, own in pairs))
+
+    def for_window(self) -> Metric:
+        return with_field(self, "terms", tuple(term.for_window() for term in self.terms))
+
 
 class Windowed(Metric):
     """`metric` from `begin` to `end`, which are shares of the run if `relative`.
 
-    It is NaN if the run ends before the window begins.
+    To that metric, the run ends with the window. It is NaN if the run ends before it begins.
     """
 
     metric: Metric
@@ -109,15 +169,16 @@ class Windowed(Metric):
         known = self.end is not None and not is_traced((self.begin, self.end))
         if known and np.asarray(self.end) <= np.asarray(self.begin):
             raise InputError(f"The window ends at {self.end}. Give a time after {self.begin}.")
+        object.__setattr__(self, "metric", self.metric.for_window())
 
     def _edges(self, t1: Array) -> tuple[Array, Array]:
         unit = t1 if self.relative else 1
-        return self.begin * unit, t1 if self.end is None else self.end * unit
+        return self.begin * unit, t1 if self.end is None else lesser(self.end * unit, t1)
 
     def integrand(self, now: Snapshot, t1: Array) -> PyTree:
         begin, end = self._edges(t1)
         inside = (now.t >= begin) & (now.t < end)
-        return jax.tree.map(lambda v: jnp.where(inside, v, 0), self.metric.integrand(now, t1))
+        return jax.tree.map(lambda v: jnp.where(inside, v, 0), self.metric.integrand(now, end))
 
     def start(self, now: Snapshot) -> PyTree:
         return jnp.zeros_like(now.t), self.metric.start(now)
@@ -126,15 +187,21 @@ class Windowed(Metric):
         begin, end = self._edges(t1)
         opened, inner = tally
         inner = choose(opened == 0, self.metric.start(step.at(0.0)), inner)
-        observed = jnp.ones_like(opened), self.metric.observe(inner, step, t1)
+        observed = jnp.ones_like(opened), self.metric.observe(inner, step, end)
         return choose((step.t0 >= begin) & (step.t0 < end), observed, tally)
 
     def value(self, integral: PyTree, tally: PyTree) -> Array:
         return jnp.where(tally[0] == 0, jnp.nan, self.metric.value(integral, tally[1]))
 
     def next_jump(self, t: Array, t1: Array) -> Array | None:
-        edges = (first_after(t, edge) for edge in self._edges(t1))
-        return earliest([*edges, self.metric.next_jump(t, t1)])
+        begin, end = self._edges(t1)
+        return earliest([first_after(t, begin), first_after(t, end), self.metric.next_jump(t, end)])
+
+    def hindsight(self, tally: PyTree) -> PyTree:
+        return self.metric.hindsight(tally[1])
+
+    def with_hindsight(self, hindsight: PyTree) -> Metric:
+        return with_field(self, "metric", self.metric.with_hindsight(hindsight))
 
 
 class Crossing(NamedTuple):

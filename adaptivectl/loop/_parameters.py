@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from .._errors import InputError, unknown
 from ..engine import is_traced
 from ._part import check_shape, checked_array
 
+Module = TypeVar("Module")
 _INDEXED = re.compile(r"(.*?)((?:\[ *-?\d+ *(?:, *-?\d+ *)*\])+)")
 
 
@@ -132,7 +133,7 @@ def _replaced(node: Any, keys: list[Any], value: Any, check: bool) -> Any:
     return node
 
 
-def with_field(module: Any, name: str, value: Any) -> Any:
+def with_field(module: Module, name: str, value: Any) -> Module:
     """A copy with one field changed. Unlike `eqx.tree_at`, it reaches static fields too."""
     changed = copy.copy(module)
     object.__setattr__(changed, name, value)

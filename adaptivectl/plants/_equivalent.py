@@ -22,7 +22,8 @@ def continuous_equivalent(
     through an extra state. Extra states come last, and are zero at every sample.
     """
     states, inputs = b.shape
-    step = np.block([[a, b], [np.zeros((inputs, states)), np.eye(inputs)]])
+    sizes = _sizes(a, b)
+    step = np.block([[a, b], [np.zeros((inputs, states)), np.eye(inputs)]]) * sizes / sizes[:, None]
     identity = np.eye(len(step))
     dead, _ = _projector(step, lambda pole: abs(pole) <= _VANISHED)
     flipped, basis = _projector(step, _is_negative)
@@ -50,8 +51,17 @@ def continuous_equivalent(
             "the continuous plant."
         )
     kept = np.r_[:states, len(step) : len(whole)]
-    rates = whole[kept] / sample_time
+    sizes = np.pad(sizes, (0, len(whole) - len(step)), constant_values=sizes[:states].max())
+    rates = (whole * sizes[:, None] / sizes)[kept] / sample_time
     return rates[:, kept], rates[:, states : len(step)]
+
+
+def _sizes(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Units for the states and the inputs: how far a pulse moves each state, and that pulse."""
+    pulse = np.abs([np.linalg.matrix_power(a, k) @ b for k in range(len(a))]).max(axis=0)
+    states = np.where(pulse.any(axis=1), pulse.max(axis=1, initial=0), 1)
+    shares = (pulse / states[:, None]).max(axis=0)
+    return np.append(states, 1 / np.where(shares > 0, shares, 1))
 
 
 def _is_negative(pole: complex) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from .._errors import InputError
+from ._realisation import companion_form
 
 
 def import_control() -> Any:
@@ -27,8 +28,13 @@ def realised(system: Any) -> tuple[Any, float | None]:
         )
     if system.dt is True:
         raise InputError("system is discrete, with dt=True. Give it its sample time as dt.")
+    sample_time = float(system.dt) if system.dt else None
+    if isinstance(system, control.TransferFunction) and system.issiso():
+        matrices = companion_form(system.num[0][0], system.den[0][0], discrete=bool(sample_time))
+        names = {"inputs": system.input_labels, "outputs": system.output_labels}
+        return control.ss(*matrices, dt=system.dt, **names), sample_time
     try:
-        return control.ss(system), float(system.dt) if system.dt else None
+        return control.ss(system), sample_time
     except (ValueError, NotImplementedError) as error:
         raise InputError(
             f"python-control cannot put system in state-space form: {error}. Give a proper "

@@ -113,7 +113,7 @@ class Problem:
             Straying(plan.loop.plant, radius * trial.tolerance, farthest) for radius in _RADII
         )
         limits = {
-            f"limits[{name!r}]": continuous_limit(metric, most, trial.t1)
+            f"limits[{name!r}]": continuous_limit(metric, most)
             for name, (metric, most) in goal.limits.items()
         }
         self._most = np.array([most for _, most in limits.values()])

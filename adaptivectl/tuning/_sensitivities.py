@@ -22,10 +22,9 @@ from ..engine import (
     Watched,
     full_precision,
     postponed,
-    solve,
     timing_leaves,
 )
-from ..loop import Metric, Trial, parameter
+from ..loop import Metric, Trial, parameter, trial_report
 
 Mode = Literal["auto", "forward", "reverse"]
 Rows = Callable[[int, int], np.ndarray]
@@ -200,7 +199,7 @@ def _pull_back(trial: Trial, accuracy: Accuracy, rows: Array, wrt: tuple[int, ..
 
     def measure(row: Array, numbers: Array) -> tuple[Array, PyTree]:
         system = trial.bind(row.at[positions].set(numbers))
-        report = solve(system, accuracy, None, screened=True).report
+        report = trial_report(system, accuracy, screened=True)
         return stacked(report["metrics"], names, (), jnp), report
 
     def one(row: Array) -> PyTree:

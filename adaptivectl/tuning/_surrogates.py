@@ -1,14 +1,14 @@
 """Continuous stand-ins for what has no useful gradient: converging, and settling in time."""
 
-from typing import Any
+import dataclasses
 
-import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from ..engine import Quintic, greater, lesser
+from ..engine import Quintic, greater
 from ..loop import Interval, Metric, Plant, Real, Snapshot, Windowed
-from ..loop.metrics import SettlingTime
+from ..loop._response import Range
+from ..loop._step_metrics import Overshoot, Response, SettlingTime, StepMetric
 
 # How near a plant's limit, as a share of the margin at its default start, begins to count.
 _NEAR_LIMIT = 0.3
@@ -66,7 +66,7 @@ class Unconverged(Metric):
         return (1 + half) * late / (late + half)
 
 
-class Unsettled(Metric):
+class Unsettled(StepMetric):
     """The signal's largest distance from its final value after `deadline`, in settling bands.
 
     It is at most 1 just when the settling time is at most `deadline`. Unlike that time, it has
@@ -75,34 +75,35 @@ class Unsettled(Metric):
 
     settling: SettlingTime
     deadline: Real
-    end: Real
 
-    def integrand(self, now: Snapshot, t1: Array) -> PyTree:
-        return self.settling.integrand(now, t1)
+    @property
+    def finds_final(self) -> bool:
+        return self.settling.finds_final
 
-    def start(self, now: Snapshot) -> PyTree:
-        began, band, *_ = self.settling.start(now)
-        return lesser(began + self.deadline, self.end), band, jnp.zeros_like(band)
+    def for_window(self) -> Metric:
+        return dataclasses.replace(self, settling=self.settling.for_window())
 
-    def observe(self, tally: PyTree, step: Interval, t1: Array) -> PyTree:
-        due, band, most = tally
-        gap = Quintic.through(lambda fraction: self.settling.gap(step.at(fraction)))
-        early = lesser(greater(due - step.t0, 0.0) / (step.t1 - step.t0), 1.0)
-        late = Quintic.through(lambda fraction: gap(early + fraction * (1 - early)))
-        farthest = greater(late.highest(), late.negated().highest())
-        bands = jnp.max(farthest / jnp.where(band > 0, band, 1))
-        return due, band, jnp.where(step.t1 >= due, greater(most, bands), most)
+    def opened(self, response: Response, earlier: PyTree) -> PyTree:
+        return self.settling.zero_time(response, earlier), Range(response.origin, response.origin)
+
+    def followed(self, own: PyTree, response: Response, step: Interval) -> PyTree:
+        curve = Quintic.through(lambda fraction: self.read(step.at(fraction)))
+        return own[0], own[1].since(own[0] + self.deadline, curve, step)
 
     def value(self, integral: PyTree, tally: PyTree) -> Array:
-        return jnp.max(tally[2])
+        rest, _ = self.settling.outcome(tally.response)
+        band = self.settling.width(tally.response.origin, rest.final)
+        farthest = greater(tally.own[1].reach(rest.final).max(), rest.unrest)
+        return farthest / jnp.where(band > 0, band, 1)
 
 
-def continuous_limit(metric: Metric, most: float, t1: Any) -> tuple[Metric, float]:
+def continuous_limit(metric: Metric, most: float) -> tuple[Metric, float]:
     """A limit that is met whenever this one is, on a metric that has a useful gradient."""
     if isinstance(metric, SettlingTime):
-        return Unsettled(metric, most, t1), 1.0
-    if isinstance(metric, Windowed) and isinstance(metric.metric, SettlingTime):
-        end = t1 if metric.end is None else min(t1, metric.end * (t1 if metric.relative else 1))
-        inner, bands = continuous_limit(metric.metric, most, end)
-        return eqx.tree_at(lambda window: window.metric, metric, inner), bands
+        return Unsettled(metric.signal, metric.final, metric, most), 1.0
+    if isinstance(metric, Overshoot):
+        return dataclasses.replace(metric, must_settle=False), most
+    if isinstance(metric, Windowed):
+        inner, bound = continuous_limit(metric.metric, most)
+        return dataclasses.replace(metric, metric=inner), bound
     return metric, most

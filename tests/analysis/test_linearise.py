@@ -113,7 +113,11 @@ def test_a_pendulums_equilibria_are_given_once_a_turn(torque, angles):
 
 
 def test_a_law_that_is_not_periodic_keeps_its_turns():
-    found = ac.equilibria(ac.ClosedLoop(Pendulum(), StateFeedback([0.15, 0])))
+    class Spring(ac.Controller):
+        def law(self, t, x, state, r):
+            return -0.15 * x[0]
+
+    found = ac.equilibria(ac.ClosedLoop(Pendulum(), Spring()))
     angles = np.array([at.x[0] for at in found])
     assert len(angles) == 5
     np.testing.assert_allclose(np.sin(angles), -0.15 * angles, atol=1e-12)

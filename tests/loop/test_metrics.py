@@ -57,7 +57,7 @@ def test_peaks_and_times_do_not_depend_on_steps_or_saved_times():
     metrics = {
         "peak": m.peak("speed"),
         "travel": m.total_variation("position"),
-        "rise": m.rise_time("position"),
+        "rise": m.rise_time("position", final=0),
     }
     loop = ac.ClosedLoop(SecondOrder(damping=0))
     exact = {"peak": 1, "travel": 8, "rise": np.arccos(0.1) - np.arccos(0.9)}

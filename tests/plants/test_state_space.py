@@ -66,6 +66,48 @@ def test_a_discrete_plant_sampled_again_is_itself(seed):
     np.testing.assert_allclose(np.hstack([again.A[3:, :3], again.B[3:]]), 0, atol=1e-9)
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_a_transfer_function_of_any_size_keeps_its_response_and_gets_states_like_its_output(seed):
+    random = np.random.default_rng(seed)
+    pace, gain = 10 ** random.uniform(-4, 4), 10 ** random.uniform(-12, 12)
+    poles, zeros = (-pace * 10 ** random.uniform(-1, 1, count) for count in (3, seed % 3))
+    top, bottom = (
+        gain * np.atleast_1d(np.poly(zeros)) / np.prod(-zeros),
+        np.poly(poles) / -poles.prod(),
+    )
+    plant = StateSpace.from_control(control.tf(top, bottom))
+    s = 1j * pace * np.geomspace(0.01, 100, 41)
+    states = np.linalg.solve(s[:, None, None] * np.eye(3) - plant.a, plant.b)
+    exact = np.polyval(top, s) / np.polyval(bottom, s)
+    np.testing.assert_allclose((plant.c @ states).ravel(), exact, rtol=1e-9)
+    shares = np.abs(states).max(axis=0) / np.abs(exact).max()
+    assert ((shares > 0.02) & (shares < 50)).all()
+
+
+@pytest.mark.parametrize("size", [1e-15, 1e12])
+def test_a_discrete_transfer_function_of_any_size(size):
+    system = control.tf([0.3 * size, 0.1 * size], np.poly([-0.5, 0.9, 0]), H)
+    plant, law = StateSpace.from_control(system), Linear.from_control(system)
+    again = control.ss(plant.a, plant.b, plant.c, 0).sample(H)
+    for realised in (again, control.ss(law.a, law.b, law.c, law.d, H)):
+        assert realised(0.5j) / system(0.5j) == pytest.approx(1, rel=1e-8)
+
+
+def test_states_that_need_no_scaling_are_python_controls():
+    own = control.ss([[0, 1e-9], [-1e9, -1]], [0, 1], [1e6, 0], 0)
+    for system in (PLANT, own):
+        np.testing.assert_array_equal(StateSpace.from_control(system).a, control.ss(system).A)
+
+
+def test_a_megahertz_circuit():
+    s, w = control.tf("s"), 2 * np.pi * 1e6
+    loop = joined(w**2 / (s**2 + 0.2 * w * s + w**2), 3 + 0.2 * w / s)
+    slow = control.feedback((3 + 0.2 / s) / (s**2 + 0.2 * s + 1))
+    expected = control.step_response(slow, np.linspace(0, 100, 50_001)).outputs.max()
+    peak = ac.sweep(loop, t1=100 / w, metrics={"peak": ac.metrics.peak("y")})["peak"]
+    assert peak.item() == pytest.approx(expected, rel=1e-5)
+
+
 def test_names_are_kept_or_numbered():
     named = control.ss(-1, 1, 1, 0, states="speed", inputs="force", outputs="dial")
     for system, expected in [(named, "speed force dial"), (PLANT, "x1 x2 x3 u y")]:

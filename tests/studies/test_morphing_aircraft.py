@@ -15,7 +15,10 @@ METRICS = {
     "deflection": ac.metrics.final("input"),
     "iae": ac.metrics.iae(),
     **{f"steady{k}": ac.metrics.peak(error).between(10) for k, error in enumerate(ERRORS)},
-    **{f"t90{k}": ac.metrics.settling_time(error, share=0.1) for k, error in enumerate(ERRORS)},
+    **{
+        f"t90{k}": ac.metrics.settling_time(error, final=0, share=0.1)
+        for k, error in enumerate(ERRORS)
+    },
 }
 EXTRAS = {
     "RLAC": (

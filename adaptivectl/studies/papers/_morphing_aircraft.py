@@ -48,7 +48,7 @@ def _measure(loop: ClosedLoop) -> xr.Dataset:
     }
     for k, angle in enumerate(_ANGLES):
         wanted[f"steady {angle}"] = metrics.peak(f"error[{k}]").between(_STEADY_FROM)
-        wanted[f"time {angle}"] = metrics.settling_time(f"error[{k}]", share=0.1)
+        wanted[f"time {angle}"] = metrics.settling_time(f"error[{k}]", final=0, share=0.1)
     return sweep(loop, t1=_DURATION, metrics=wanted).squeeze()
 
 
