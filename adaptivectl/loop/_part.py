@@ -3,8 +3,7 @@
 import dataclasses
 import functools
 import inspect
-import re
-from typing import Annotated, Any
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -13,16 +12,18 @@ import numpy as np
 
 from .._errors import InputError, numbers
 from ..engine import is_traced
-
-# Annotations for a number or an array of them. The sign is checked, and kept by tuning.
-Real = Annotated[Any, "Real"]
-Positive = Annotated[Any, "Positive"]
-NonNegative = Annotated[Any, "NonNegative"]
-
-_DECLARED = re.compile(r"\b(Real|Positive|NonNegative)\b")
-_STRUCTURAL = re.compile(
-    r"(<class '|tuple\[)?(int|str|bool)('>|, \.\.\.\])?( \| None)?|.*Literal\[.*"
+from ._annotations import (
+    Meaning,
+    NonNegative,
+    Positive,
+    Real,
+    is_field,
+    meaning,
+    resolved,
+    scope_of,
 )
+
+__all__ = ["NonNegative", "Part", "Positive", "Real", "check_shape", "checked_array", "describe"]
 
 
 class Part(eqx.Module):
@@ -41,41 +42,41 @@ class Part(eqx.Module):
             for name, annotation in inherited.items()
             if name in vars(cls) and not inspect.isdatadescriptor(vars(cls)[name])
         }
-        cls.__annotations__ = overridden | inspect.get_annotations(cls)
+        scope = scope_of(cls)
+        annotations = overridden | inspect.get_annotations(cls)
+        cls.__annotations__ = {name: resolved(each, scope) for name, each in annotations.items()}
         for name, annotation in cls.__annotations__.items():
             default = cls.__dict__.get(name, dataclasses.MISSING)
-            if not isinstance(default, dataclasses.Field) and "Var" not in str(annotation):
-                setattr(cls, name, _field(f"{cls.__name__}'s {name}", str(annotation), default))
+            if not isinstance(default, dataclasses.Field) and is_field(annotation):
+                label = f"{cls.__name__}'s {name}"
+                setattr(cls, name, _field(label, meaning(annotation, scope), default))
 
 
-def _field(label: str, annotation: str, default: Any) -> Any:
-    if _STRUCTURAL.fullmatch(annotation):
+def _field(label: str, declared: Meaning, default: Any) -> Any:
+    if declared.static:
         return eqx.field(default=default, static=True, converter=_hashable)
-    declared = _DECLARED.search(annotation)
-    kind = declared[1] if declared else None
-    convert = functools.partial(_to_array, label, annotation, kind)
+    convert = functools.partial(_to_array, label, declared)
     given: dict[str, Any] = {"default": default}
     if type(default).__hash__ is None:  # dataclasses refuse a list or an array as a default
         given = {"default_factory": lambda: default}
-    return eqx.field(converter=convert, metadata={"kind": kind}, **given)
+    return eqx.field(converter=convert, metadata={"kind": declared.kind}, **given)
 
 
 def _hashable(value: Any) -> Any:
     return tuple(value) if isinstance(value, list) else value
 
 
-def _to_array(label: str, annotation: str, kind: str | None, value: Any) -> Any:
-    if value is None and (kind is None or "None" in annotation or "Optional" in annotation):
+def _to_array(label: str, declared: Meaning, value: Any) -> Any:
+    if value is None and (declared.kind is None or declared.optional):
         return None
-    is_float = re.fullmatch(r"(<class ')?float('>)?", annotation)
-    if not (kind or is_float or _is_quantity(value, annotation)):
+    if not (declared.kind or declared.real or _is_quantity(value, declared)):
         return value
     if is_traced(value):
         return jnp.asarray(value, float)
-    return checked_array(label, kind, value)
+    return checked_array(label, declared.kind, value)
 
 
-def _is_quantity(value: Any, annotation: str) -> bool:
+def _is_quantity(value: Any, declared: Meaning) -> bool:
     """Whether a value of no declared kind is numbers, and not indices or something else."""
     if not isinstance(value, int | float | list | tuple | np.ndarray | np.generic | jax.Array):
         return False
@@ -88,8 +89,7 @@ def _is_quantity(value: Any, annotation: str) -> bool:
     if any(jnp.issubdtype(dtype, jnp.floating) for dtype in types):
         return True
     whole = all(jnp.issubdtype(dtype, jnp.integer) for dtype in types)
-    indices = eqx.is_array(value) or re.search(r"\b([Ii]nt|Integer|tuple)\b", annotation)
-    return whole and ("float" in annotation.lower() or not indices)
+    return whole and (declared.floats or not (eqx.is_array(value) or declared.whole))
 
 
 def checked_array(label: str, kind: str | None, value: Any) -> jax.Array:
