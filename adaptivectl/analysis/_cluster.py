@@ -1,5 +1,6 @@
 """Computes a stream's chunks on Dask. Workers need neither the folder nor the user's files."""
 
+import collections
 import contextlib
 import copy
 import itertools
@@ -25,6 +26,7 @@ except ImportError:
     raise InputError("client needs Dask. Run `pip install 'adaptivectl[dask]'`.") from None
 
 _QUEUED_PER_THREAD = 2
+_MOST_LOSSES = 5
 _compiling = threading.Lock()
 _latest: dict[str, Sweep] = {}
 
@@ -59,26 +61,51 @@ def compute_on_cluster(client: Any, job: Job, chunks: Chunks, wanted: list[int])
     with contextlib.ExitStack() as stack:
         if isinstance(client, str):
             client = stack.enter_context(distributed.Client(client, set_as_default=False))
+        waiting, running = collections.deque(wanted), dict[Any, int]()
+        finished, tickets = distributed.as_completed(loop=client.loop), itertools.count()
+        # For each chunk, how often Dask has given it up since any chunk was last finished.
+        losses = collections.Counter[int]()
+
+        def submit(label: str, *call: Any) -> Any:
+            return client.submit(*call, key=f"{label}-{name}-{next(tickets)}")
+
         # As a task, and unlike scattered data, it outlives the worker that holds it.
-        shared = client.submit(bytes, payload, key=f"job-{name}")
-        waiting, running = iter(wanted), dict[Any, int]()
+        shared = submit("job", bytes, payload)
         stack.callback(lambda: client.cancel([shared, *running]))
-        finished = distributed.as_completed(loop=client.loop)
-        while True:
+        while waiting or running:
             # Few at a time, so that results cannot pile up. Workers may come and go.
             room = _QUEUED_PER_THREAD * max(1, sum(client.nthreads().values())) - len(running)
-            for number in itertools.islice(waiting, max(room, 0)):
-                key = f"chunk-{name}-{number}"
-                future = client.submit(_compute, name, shared, *chunks.bounds(number), key=key)
+            for _ in range(min(room, len(waiting))):
+                number = waiting.popleft()
+                future = submit("chunk", _compute, name, shared, *chunks.bounds(number))
                 running[future] = number
                 finished.add(future)
-            if not running:
-                return
             future = next(finished)
-            arrays = future.result()
-            chunks.write(running.pop(future), arrays)
+            number = running.pop(future)
+            try:
+                arrays = future.result()
+            except distributed.KilledWorker as error:
+                # Dask blames a task for the deaths of a few workers, even pre-empted ones.
+                losses[number] += 1
+                if losses[number] == _MOST_LOSSES:
+                    raise RuntimeError(_no_progress(chunks, number)) from error
+                if shared.status == "error":
+                    shared = submit("job", bytes, payload)
+                waiting.appendleft(number)
+                continue
+            losses.clear()
+            chunks.write(number, arrays)
             done += len(arrays["result.outcome"])
             progress(done, chunks.runs)
+
+
+def _no_progress(chunks: Chunks, number: int) -> str:
+    first, last = chunks.bounds(number)
+    return (
+        f"Workers keep dying with runs {first:,} to {last - 1:,} in hand, and no chunk is being "
+        "finished. Their logs say why; if it is memory, give them more or use a smaller `chunk`. "
+        f"The finished chunks are kept in {chunks.folder}, and the same call resumes."
+    )
 
 
 def _compute(name: str, payload: bytes, first: int, last: int) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Runs that are written to disk, interrupted, damaged, changed and spread over workers."""
 
+import collections
 import errno
 import importlib.util
 import os
@@ -9,6 +10,7 @@ import subprocess
 import sys
 import textwrap
 import time
+import types
 from pathlib import Path
 
 import distributed
@@ -294,3 +296,31 @@ def test_dask_runs_a_users_classes_and_survives_a_killed_worker(tmp_path, monkey
         )
     assert not doomed
     xr.testing.assert_equal(streamed, ac.sweep(*problem, **options))
+
+
+def test_dask_outlasts_a_chunks_workers_only_while_chunks_are_finished(tmp_path, monkeypatch):
+    """Dask's own verdict on a task whose workers died is played by a task that raises it."""
+    from adaptivectl.analysis import _cluster
+
+    deaths, compute = collections.Counter(), _cluster.compute_chunk
+
+    def dying(sweep, first, last):
+        if deaths[first] > 0:
+            deaths[first] -= 1
+            raise distributed.KilledWorker("chunk", types.SimpleNamespace(address="here"), 3)
+        return compute(sweep, first, last)
+
+    monkeypatch.setattr(_cluster, "compute_chunk", dying)
+    local = {"host": "127.0.0.1", "protocol": "tcp://", "processes": False}
+    local |= dict.fromkeys(["dashboard_address", "worker_dashboard_address"], "127.0.0.1:0")
+    cluster = distributed.LocalCluster(n_workers=1, threads_per_worker=1, **local)
+    with cluster, distributed.Client(cluster) as client:
+        deaths.update({640: 10**6})
+        with pytest.raises(RuntimeError, match="Workers keep dying with runs 640 to 767"):
+            stream(tmp_path / "stuck", client=client)
+        assert len(files(tmp_path / "stuck")) == 11
+        deaths.clear()
+        deaths.update(dict.fromkeys(range(0, 1500, 128), 3))
+        streamed = stream(tmp_path / "flaky", client=client)
+    assert deaths.total() == 0
+    xr.testing.assert_equal(streamed, ac.sweep(LOOP, BOX, **OPTIONS))
