@@ -6,6 +6,7 @@ from ._chunks import open_stream as open_stream
 from ._csv import load_starts as load_starts
 from ._csv import load_table as load_table
 from ._csv import read_text as read_text
+from ._default_start import WithDefaults as WithDefaults
 from ._equilibria import equilibria as equilibria
 from ._linearise import Linearisation as Linearisation
 from ._linearise import linearise as linearise
@@ -14,6 +15,7 @@ from ._lyapunov import LyapunovEstimate as LyapunovEstimate
 from ._lyapunov import lyapunov_estimate as lyapunov_estimate
 from ._margin import Margin as Margin
 from ._margin import margin as margin
+from ._memory import check_fits as check_fits
 from ._nearest_failure import NearestFailure as NearestFailure
 from ._nearest_failure import nearest_failure as nearest_failure
 from ._neuron_design import RouthHurwitz as RouthHurwitz
@@ -48,6 +50,7 @@ from ._sweep import Sweep as Sweep
 from ._sweep import region_of_attraction as region_of_attraction
 from ._sweep import sweep as sweep
 from ._tables import by_element as by_element
+from ._tables import kind_of as kind_of
 from ._tables import meanings as meanings
 from ._tables import measures as measures
 from ._tables import save_csv as save_csv

@@ -15,6 +15,7 @@ from xarray.backends import BackendArray
 from xarray.core import indexing
 
 from .._errors import InputError
+from ._names import coordinate_name
 from ._plan import Plan
 from ._results import variables
 from ._storage import load, write_atomically
@@ -95,7 +96,7 @@ def compute_chunk(sweep: Sweep, first: int, last: int) -> dict[str, Any]:
     if is_listed(plan) and first < len(plan.starts):
         columns = plan.starts.rows(first, min(last, len(plan.starts))).T
         for name, column in zip(plan.starts.names, columns, strict=True):
-            arrays[f"start.{name}"] = np.ascontiguousarray(column)
+            arrays[f"start.{coordinate_name(name)}"] = np.ascontiguousarray(column)
     return arrays | {
         "stiff_runs": batch.stiff_rows - stiff_before,
         "path": batch.path,

@@ -1,8 +1,9 @@
 """How far one parameter can go before the loop stops converging."""
 
 import dataclasses
+import itertools
 import math
-from collections.abc import Callable, Container
+from collections.abc import Callable, Mapping
 from typing import Any, Unpack
 
 import numpy as np
@@ -11,8 +12,10 @@ import xarray as xr
 from .._errors import InputError, numbers, positive_number
 from ..loop import ClosedLoop, Outcome, check_shape
 from ..loop import parameter as value_at
-from ._plan import check_loop
+from ._names import length_name
+from ._plan import Plan, check_loop
 from ._sweep import Options, sweep
+from ._tables import summary
 
 _SCANNED = 32
 _ZOOMED = 8
@@ -69,19 +72,55 @@ class Margin:
 
     def to_dataset(self) -> xr.Dataset:
         """`runs`, with the findings among its attributes."""
-        return self.runs.assign_attrs(
-            parameter=self.parameter,
-            margin=self.value,
-            last_converged=self.bracket[0],
-            first_not_converged=self.bracket[1],
-            settled=int(self.settled),
-            monotonic=int(self.monotonic),
-        )
+        return self.runs.assign_attrs(parameter=self.parameter, **self._findings())
+
+    def _findings(self) -> dict[str, float]:
+        return {
+            "margin": self.value,
+            "last_converged": self.bracket[0],
+            "first_not_converged": self.bracket[1],
+            "settled": int(self.settled),
+            "monotonic": int(self.monotonic),
+        }
 
 
-def length_name(varied: Container[Any]) -> str:
-    """The coordinate that holds the length of each run. A state may be called t1."""
-    return "run_t1" if "t1" in varied else "t1"
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Margins:
+    """A `Margin` for each combination of the values in `over`.
+
+    **Attributes:** `value`, `settled` and `monotonic`, as arrays with a dimension for each path,
+    and `bracket`, a pair of them; `each`, the `Margin`s themselves, in an array of that shape.
+    """
+
+    parameter: str
+    each: np.ndarray
+    _table: xr.Dataset
+
+    value = property(lambda self: self._table["margin"])
+    settled = property(lambda self: self._table["settled"] == 1)
+    monotonic = property(lambda self: self._table["monotonic"] == 1)
+
+    @property
+    def bracket(self) -> tuple[xr.DataArray, xr.DataArray]:
+        return self._table["last_converged"], self._table["first_not_converged"]
+
+    def __repr__(self) -> str:
+        return f"Margins of {self.parameter}:\n{summary(self._table)!r}"
+
+    def to_dataset(self) -> xr.Dataset:
+        """The findings, without the runs."""
+        return self._table
+
+
+def _gathered(found: list[Margin], plan: Plan) -> Margins:
+    parameter = found[0].parameter
+    dims = tuple(path for path in plan.over if path != parameter)
+    each = np.array(found, object).reshape([plan.sizes[dim] for dim in dims])
+    findings = [one._findings() for one in found]
+    table = {k: (dims, np.reshape([own[k] for own in findings], each.shape)) for k in findings[0]}
+    longest = max((one.runs.attrs for one in found), key=lambda record: record["t1"])
+    dataset = xr.Dataset(table, plan.setting_coordinates(), longest | {"parameter": parameter})
+    return Margins(parameter, each, dataset.drop_vars(parameter))
 
 
 def _outcomes(runs: xr.Dataset, parameter: str) -> np.ndarray:
@@ -155,10 +194,11 @@ def margin(
     t1: float,
     parameter: str,
     between: tuple[float, float],
+    over: Mapping[str, Any] | None = None,
     resolution: float = 5e-3,
     longest: float | None = None,
     **options: Unpack[Options],
-) -> Margin:
+) -> Any:
     """The furthest value of a parameter up to which the loop converges from every start.
 
     Near a stability boundary the error decays slowly, so a run of fixed length is undecided and
@@ -174,10 +214,11 @@ def margin(
     - `parameter`: the path of one number, such as "hardware.delay".
     - `between`: the value to begin at, where the loop works, and the one to go towards. For a
       lower margin, give the larger first.
+    - `over`: values for other parameters, as for `sweep`. Each combination gets its own margin.
     - `resolution`: the relative accuracy wanted.
     - `longest`: a cap on the length of the runs. By default 1024 `t1`.
 
-    **Returns:** a `Margin`.
+    **Returns:** a `Margin` or, with `over`, `Margins`.
     """
     check_loop(loop)
     if (current := value_at(loop, parameter)) is not None:
@@ -192,17 +233,28 @@ def margin(
     if longest < t1:
         raise InputError(f"longest is {longest:g}. Give at least t1, which is {t1:g}.")
 
-    def run(values: np.ndarray, t1: float) -> xr.Dataset:
-        return sweep(loop, starts, t1=t1, over={parameter: values}, **options)
+    plan = Plan(loop, starts, {**over, parameter: ends} if isinstance(over, Mapping) else over)
+    others = {path: values for path, values in plan.over.items() if path != parameter}
 
-    search = _Search(run, parameter, ends, resolution)
+    def at(setting: dict[str, np.ndarray]) -> Margin:
+        def run(values: np.ndarray, t1: float) -> xr.Dataset:
+            return sweep(loop, starts, t1=t1, over={parameter: values} | setting, **options)
+
+        return _settled(_Search(run, parameter, ends, resolution), t1, longest)
+
+    settings = itertools.product(*(values[:, None] for values in others.values()))
+    found = [at(dict(zip(others, setting, strict=True))) for setting in settings]
+    return _gathered(found, plan) if others else found[0]
+
+
+def _settled(search: _Search, t1: float, longest: float) -> Margin:
     found, patience = search.first(t1), _LONGEST_IF_NONE_CONVERGES * t1
     while not found.settled and t1 < longest and not (math.isnan(found.value) and t1 >= patience):
         before, stretch = found.value, min(_STRETCH, longest / t1)
         t1 = min(_STRETCH * t1, longest)
         found = search.again(found, t1)
         # The shortfall goes as 1 / t1. It gets half of the resolution, and the bracket the rest.
-        allowed = (stretch - 1) * resolution / 2 * abs(found.value)
+        allowed = (stretch - 1) * search.resolution / 2 * abs(found.value)
         if stretch >= 2 and abs(found.value - before) <= allowed:
             return dataclasses.replace(found, settled=True)
     return found

@@ -1,7 +1,7 @@
 """Turns a loop, starts and swept parameters into checked rows for the engines."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,6 +11,8 @@ import numpy as np
 from .._errors import InputError, numbers, unknown
 from ..engine import is_traced, positive_scalar
 from ..loop import ClosedLoop, Column, Dynamics, Metric, Trial, parameter, parameter_paths, revision
+from ._default_start import DefaultStart, WithDefaults
+from ._names import coordinate_name
 from ._starts import Points, Starts, axis
 
 _ESCAPE_FACTOR = 1000
@@ -80,14 +82,16 @@ def make_trial(
     )
 
 
-def as_starts(loop: ClosedLoop, starts: Any) -> Starts:
+def as_starts(loop: ClosedLoop, starts: Any, varied: Iterable[str] = ()) -> Starts:
     """A set of starts from one, from an array of shape (starts, states), or from None."""
+    if starts is None or isinstance(starts, DefaultStart):
+        return DefaultStart(loop, varied)
     if isinstance(starts, Starts):
         return starts
     if isinstance(starts, Mapping):
         raise InputError("starts is a dictionary. Wrap it in Grid, Box or Points.")
     names = loop.plant.state_names
-    array = numbers("starts", Dynamics.default_start(loop) if starts is None else starts)
+    array = numbers("starts", starts)
     if array.ndim == 1:
         array = array[:, None] if len(names) == 1 else array[None]
     if array.ndim != 2 or array.shape[1] != len(names) or not len(array):
@@ -123,17 +127,22 @@ class Plan:
         check_loop(loop)
         if over is not None and not isinstance(over, Mapping):
             raise InputError(f"over is {over!r}. Give a dictionary from paths to their values.")
-        self.starts = as_starts(loop, starts)
         self.over = {path: axis(f"over[{path!r}]", values) for path, values in (over or {}).items()}
         for path in self.over:
             parameter(loop, path)
-            if path in self.starts.names:
-                raise InputError(f"{path!r} is in both starts and over. Keep it in one.")
+        self.starts = as_starts(loop, starts, self.over)
+        for path in self.over.keys() & self.starts.names:
+            raise InputError(f"{path!r} is in both starts and over. Keep it in one.")
+        defaults = self.starts.defaults if isinstance(self.starts, WithDefaults) else ()
         self.columns = (
             *(column_for(loop, path, values.shape[1:]) for path, values in self.over.items()),
-            *(column_for(loop, name) for name in self.starts.names),
+            *(
+                column_for(loop, name)._replace(default=name in defaults)
+                for name in self.starts.names
+            ),
         )
-        self.sizes = {path: len(values) for path, values in self.over.items()} | self.starts.sizes
+        self.sizes = {path: len(values) for path, values in self.over.items()}
+        self.sizes |= {coordinate_name(name): size for name, size in self.starts.sizes.items()}
         self.count = math.prod(self.sizes.values())
         self._extremes = self.starts.extremes()
         self.given, self.loop = loop, self._with_room(loop)
@@ -169,11 +178,11 @@ class Plan:
 
     def coordinates(self) -> dict[str, Any]:
         """The coordinates of a result."""
-        coordinates = self.starts.coordinates()
-        for name in coordinates.keys() & self.loop.plant.units.keys():
-            given = coordinates[name]
-            dims, values = given if isinstance(given, tuple) else (name, given)
-            coordinates[name] = (dims, values, {"units": self.loop.plant.units[name]})
+        coordinates, units = {}, self.loop.plant.units
+        for name, given in self.starts.coordinates().items():
+            dims, values = given if isinstance(given, tuple) else (coordinate_name(name), given)
+            unit = {"units": units[name]} if name in units else {}
+            coordinates[coordinate_name(name)] = (dims, values, unit)
         return self.setting_coordinates() | coordinates
 
     def setting_coordinates(self) -> dict[str, Any]:

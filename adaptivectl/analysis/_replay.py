@@ -16,13 +16,13 @@ import xarray as xr
 from .._errors import InputError, unknown
 from ..loop import ClosedLoop, Outcome, describe, loop_revision
 from ._angles import _declaring
-from ._margin import length_name
+from ._names import coordinate_name, length_name
 from ._plan import check_loop, column_for
 from ._results import versions
 from ._simulate import Run, simulate
 from ._storage import as_dataset
 
-_SETTINGS = ("t1", "tolerance", "escape", "rtol", "atol")
+_SETTINGS = {"t1", "tolerance", "escape", "rtol", "atol"}
 _REMEDY = "Give the loop that made the result."
 
 
@@ -47,7 +47,7 @@ def replay(
     """
     check_loop(loop)
     point = None if isinstance(result, xr.DataArray) else as_dataset(result)
-    if point is None or not {"loop", "varied", "solver", *_SETTINGS} <= point.attrs.keys():
+    if point is None or not {"loop", "varied", "solver", "t1"} <= point.attrs.keys():
         raise InputError(
             "result has no record of how it was made. Select from the whole dataset that a "
             "batched verb returned, as in result.isel(start=3)."
@@ -63,7 +63,7 @@ def replay(
     except InputError as error:
         raise InputError(f"loop is not the recorded one. {error} {_REMEDY}") from None
     _check_numbers(loop, json.loads(point.attrs["loop"]), swept)
-    settings: Any = {name: float(point.attrs[name]) for name in _SETTINGS}
+    settings: Any = {name: float(point.attrs[name]) for name in _SETTINGS & point.attrs.keys()}
     if (length := length_name(values)) in point.coords:  # a margin's runs differ in length
         settings["t1"] = point[length].item()
     run = simulate(
@@ -101,6 +101,7 @@ def _worst(result: xr.Dataset, name: str) -> xr.Dataset:
 def _value(point: xr.Dataset, name: str) -> np.ndarray:
     """What `name` was in the one run that `point` holds."""
     key = f"{name}.values" if f"{name}.values" in point.variables else name
+    key = key if key in point.coords else coordinate_name(key)
     if key not in point.variables:
         raise InputError(f"result has lost its coordinate {name!r}. Select without drop=True.")
     across = [dim for dim in point[key].dims if not str(dim).startswith(f"{name}.axis")]

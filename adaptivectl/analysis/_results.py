@@ -13,6 +13,7 @@ import xarray as xr
 from .._errors import InputError
 from ..engine import Reason
 from ..loop import Outcome
+from ._names import ELEMENT_AXIS
 
 _PACKAGES = ("adaptivectl", "jax", "diffrax", "equinox", "llvmlite", "numpy")
 
@@ -43,7 +44,8 @@ def versions() -> str:
 
 
 def check_metric_names(names: Any, taken: Any) -> None:
-    for name in set(names) & {*_VARIABLES, *taken}:
+    axes = filter(ELEMENT_AXIS.fullmatch, names)
+    for name in set(names) & {*_VARIABLES, *taken, *axes}:
         raise InputError(f"The metric name {name!r} is taken in the result. Give it another.")
 
 

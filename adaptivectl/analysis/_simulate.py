@@ -1,6 +1,6 @@
 """One run, as a full trajectory."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from typing import Any
 
 import diffrax
@@ -23,10 +23,13 @@ from ..loop import (
     loop_revision,
     trial_report,
 )
+from ._memory import check_room, sample_bytes
 from ._plan import check_loop, checked_metrics, column_for, default_escape, make_trial
 
 RTOL, ATOL, TOLERANCE = 1e-6, 1e-8, 1e-3
 _SAVED_POINTS = 1001
+# Of the samples, that the solver holds at its peak.
+_COPIES = 2
 
 
 class Run(eqx.Module):
@@ -179,6 +182,9 @@ def simulate(
     trial = make_trial(loop, columns, {}, t1=t1, tolerance=tolerance, escape=escape)
     accuracy = Accuracy.checked(rtol, atol, solver, max_steps)
     accuracy.check_attainable(jnp.result_type(float))
+    times = len(ts) if np.iterable(ts) and isinstance(ts, Sized) else _SAVED_POINTS
+    remedy = "Give fewer in `ts`. Metrics need none, and `stream` takes any number of runs."
+    check_room(f"{times:,} saved times", _COPIES * times * sample_bytes(trial), remedy)
     report, samples = _solve_row(trial, accuracy, row, _saved_times(ts, trial.t1), forward_mode)
     leaves, tree = jax.tree.flatten((trial, accuracy, row))
     arrays, rest = eqx.partition(tuple(leaves), eqx.is_array)

@@ -1,6 +1,7 @@
 """Results as netCDF files. They hold only numbers and text, so opening one runs no code."""
 
 import io
+import json
 import os
 import uuid
 from pathlib import Path
@@ -11,9 +12,10 @@ import numpy as np
 import xarray as xr
 
 from .._errors import InputError
+from ._memory import check_room
 
 FORMAT_VERSION = 1
-_VERSION_KEY = "adaptivectl_format"
+_VERSION_KEY, _RENAMED_KEY = "adaptivectl_format", "adaptivectl_renamed"
 
 
 def write_atomically(
@@ -45,12 +47,31 @@ def as_dataset(result: Any) -> xr.Dataset:
     return result.to_dataset()
 
 
+def check_loadable(dataset: xr.Dataset, *, copies: int) -> None:
+    remedy = "Select a part of it. What `stream` wrote is read only as it is used."
+    check_room("This result", copies * dataset.nbytes, remedy)
+
+
+def _storable_names(dataset: xr.Dataset) -> dict[str, str]:
+    """Other names for those that netCDF cannot hold: with a slash, empty, or a lone dot."""
+    names = list(dict.fromkeys(map(str, (*dataset.variables, *dataset.dims))))
+    renamed: dict[str, str] = {}
+    for name in names:
+        if "/" in name or name in ("", "."):
+            stored = name.replace("/", "_per_")
+            while stored in (*names, *renamed.values()):
+                stored += "_"
+            renamed[name] = stored
+    return renamed
+
+
 def save(result: Any, path: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
     """Write any verb's result as a netCDF-4 file, with a format version and all its attributes."""
     dataset = as_dataset(result).drop_encoding().assign_attrs({_VERSION_KEY: FORMAT_VERSION})
-    for name in (*dataset.variables, *dataset.dims):
-        if "/" in str(name):
-            raise InputError(f"netCDF cannot hold the name {name!r}. Give one with no slash.")
+    check_loadable(dataset, copies=2)
+    if renamed := _storable_names(dataset):
+        record = json.dumps({stored: name for name, stored in renamed.items()})
+        dataset = dataset.rename(renamed).assign_attrs({_RENAMED_KEY: record})
     # Made in memory, since HDF5 does not survive a full disk. `to_netcdf` would do the same, but
     # first spends a second importing Dask wherever that is installed.
     buffer = io.BytesIO()
@@ -80,4 +101,5 @@ def load(path: str | os.PathLike[str]) -> xr.Dataset:
             f"{path} has format version {version}, and this release reads version "
             f"{FORMAT_VERSION}. Upgrade adaptivectl."
         )
-    return dataset.drop_encoding()
+    names = json.loads(dataset.attrs.pop(_RENAMED_KEY, "{}"))
+    return dataset.drop_encoding().rename(names)

@@ -21,12 +21,15 @@ from ._chunks import (
     read_header,
 )
 from ._fingerprint import differences, fingerprint
+from ._memory import BYTES_PER_RUN, check_room, metric_bytes
+from ._names import coordinate_name
 from ._plan import Plan, checked_metrics
 from ._storage import save
 from ._sweep import Options, Sweep
 
 _USUAL_CHUNKS, _MOST_CHUNKS = 256, 10**6
 _SMALLEST_CHUNK, _LARGEST_CHUNK = 2**12, 2**20
+_MOST_BYTES = 2**28
 _PARTIAL_PATTERN = f".{'[0-9a-f]' * 32}.partial"
 
 
@@ -53,7 +56,8 @@ def stream(
     - `loop`, `starts`, `t1`, `over`, `metrics`, `options`: as for `sweep`.
     - `folder`: where the files go.
     - `chunk`: runs to a file, and so the most work that an interruption loses. By default, a
-      256th of them, kept from 4,096 to about a million. A run that is resumed keeps its own.
+      256th of them, kept from 4,096 to about a million, and within 256 MiB. A run that is resumed
+      keeps its own.
     - `overwrite`: discard a different run that is in `folder`. The same run is still resumed.
     - `client`: a Dask client, or the address of a scheduler, to compute the chunks on.
 
@@ -67,9 +71,9 @@ def stream(
         check_client(client)
     plan = Plan(loop, starts, over)
     metrics = checked_metrics({} if metrics is None else metrics)
-    size = _chunk_size(plan.count, chunk)
     # A login node need not have the GPU that its workers use.
     sweep = Sweep(plan, t1, metrics, options if client is None else options | {"device": "cpu"})
+    size = _chunk_size(plan.count, chunk, metric_bytes(sweep.trial) + 8 * plan.width)
     record, digests = sweep.record(), fingerprint(sweep)
     chunks = _claim(Chunks(Path(folder), json.dumps(digests), plan.count, size), overwrite)
     save(_header(plan, record, chunks), chunks.folder / HEADER, overwrite=True)
@@ -86,9 +90,13 @@ def stream(
     return open_stream(folder)
 
 
-def _chunk_size(runs: int, chunk: int | None) -> int:
+def _chunk_size(runs: int, chunk: int | None, extra_bytes_per_run: int) -> int:
+    each = BYTES_PER_RUN + extra_bytes_per_run
     usual = min(max(-(-runs // _USUAL_CHUNKS), _SMALLEST_CHUNK), _LARGEST_CHUNK)
+    usual = max(1, min(usual, _MOST_BYTES // each))
     size = usual if chunk is None else whole_number("chunk", chunk)
+    held = min(size, runs)  # and its file is made in memory
+    check_room(f"A chunk of {held:,} runs", 2 * held * each, "Give `stream` a smaller `chunk`.")
     if runs > size * _MOST_CHUNKS:
         raise InputError(
             f"{runs:,} runs in chunks of {size:,} need more than {_MOST_CHUNKS:,} files. "
@@ -126,7 +134,9 @@ def _header(plan: Plan, record: dict[str, Any], chunks: Chunks) -> xr.Dataset:
         "fingerprint": chunks.fingerprint,
         "chunk": chunks.size,
         "sizes": json.dumps(plan.sizes),
-        "start_units": json.dumps({k: {"units": v} for k, v in plan.loop.plant.units.items()}),
+        "start_units": json.dumps(
+            {coordinate_name(k): {"units": v} for k, v in plan.loop.plant.units.items()}
+        ),
     }
     coordinates = plan.setting_coordinates() if is_listed(plan) else plan.coordinates()
     return xr.Dataset(coords=coordinates, attrs=record | layout)

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import json
-import os
 from collections.abc import Mapping
 from typing import Any, TypedDict, Unpack
 
@@ -13,11 +12,11 @@ import xarray as xr
 from .._errors import InputError, unknown
 from ..engine import Accuracy, Batch, Engine, Execution, Precision, Progress
 from ..loop import ClosedLoop, Metric, TrialBatch, describe, loop_revision
+from ._memory import check_fits, metric_bytes
+from ._names import coordinate_name
 from ._plan import Plan, checked_metrics
 from ._results import check_metric_names, variables, versions
 from ._simulate import ATOL, RTOL, TOLERANCE
-
-_BYTES_PER_RUN = 22
 
 
 class Options(TypedDict, total=False):
@@ -71,7 +70,7 @@ class Sweep:
         self.trial = plan.trial(
             metrics, t1=t1, tolerance=get("tolerance", TOLERANCE), escape=get("escape")
         )
-        check_metric_names(metrics, [*plan.sizes, *plan.starts.names])
+        check_metric_names(metrics, [*plan.sizes, *map(coordinate_name, plan.starts.names)])
         self.accuracy = Accuracy.checked(
             get("rtol", RTOL), get("atol", ATOL), get("solver"), get("max_steps")
         )
@@ -120,18 +119,11 @@ class Sweep:
 
     def run(self) -> xr.Dataset:
         plan = self.plan
+        # Scattered starts become coordinates, by way of one copy.
+        listed = plan.sizes.get("start", 0) * len(plan.starts.names)
+        check_fits(plan.count, metric_bytes(self.trial), besides=16 * listed)
         report = self.report(0, plan.count)
         return xr.Dataset(variables(report, plan.sizes), plan.coordinates(), self.record())
-
-
-def check_fits(count: int, extra_bytes_per_run: int) -> None:
-    """Refuse a result that is larger than this computer's memory."""
-    size = count * (_BYTES_PER_RUN + extra_bytes_per_run)
-    if hasattr(os, "sysconf") and size > os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"):
-        raise InputError(
-            f"{count:,} runs need {size / 1e9:,.0f} GB for their result, more than this "
-            "computer has. Use fewer, or write them to disk as they finish with `stream`."
-        )
 
 
 def sweep(
@@ -161,8 +153,6 @@ def sweep(
     """
     plan = Plan(loop, starts, over)
     metrics = checked_metrics({} if metrics is None else metrics)
-    coordinates = len(plan.starts.names) * ("start" in plan.sizes and not plan.over)
-    check_fits(plan.count, 8 * (len(metrics) + coordinates))
     return Sweep(plan, t1, metrics, options).run()
 
 

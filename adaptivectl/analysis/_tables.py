@@ -3,17 +3,21 @@
 import os
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from ._storage import as_dataset, write_atomically
+from ..loop import Outcome
+from ._names import ELEMENT_AXIS, is_path
+from ._storage import as_dataset, check_loadable, write_atomically
 
-_ELEMENT_AXIS = re.compile(r".*\.axis\d+")
+_COPIES_AS_TEXT = 8
 _MAIN = ("outcome", "cost")
-_BOOKKEEPING = ("outcome", "reason", "end_time", "steps")
+_BOOKKEEPING = ("outcome", "reason", "end_time", "steps", "late_error")
+
+Kind = Literal["trajectory", "runs", "basins", "margins", "tuning", "bench", "other"]
 
 
 class _Summary(pd.DataFrame):
@@ -26,13 +30,25 @@ class _Summary(pd.DataFrame):
 def swept_dimensions(result: xr.Dataset) -> list[str]:
     """The dimensions of a batched result that are parameter paths, as opposed to starts."""
     dims = map(str, result["outcome"].dims)
-    return [dim for dim in dims if "." in dim or dim.partition("[")[0] == "target"]
+    return list(filter(is_path, dims))
+
+
+def kind_of(result: xr.Dataset) -> Kind:
+    """What a result is. It never goes by a name that a user's state or metric could have."""
+    outcome = result.data_vars.get("outcome")
+    if "t" in result.dims and any("role" in v.attrs for v in result.data_vars.values()):
+        return "trajectory"
+    if outcome is None:
+        marks: dict[str, Kind] = {"held_out": "tuning", "throughput": "bench", "margin": "margins"}
+        return next((kind for name, kind in marks.items() if name in result.data_vars), "other")
+    is_basins = "attractor" in result.data_vars and "label" in set(result.dims) - set(outcome.dims)
+    return "basins" if is_basins else "runs"
 
 
 def by_element(result: xr.Dataset) -> xr.Dataset:
     """The result with each vector, such as error, split into error[0], error[1] and so on."""
     for name, variable in dict(result.variables).items():
-        inner = [dim for dim in variable.dims if _ELEMENT_AXIS.fullmatch(str(dim))]
+        inner = [dim for dim in variable.dims if ELEMENT_AXIS.fullmatch(str(dim))]
         if inner and name not in inner:
             parts = {
                 f"{name}{list(index)}": variable.isel(dict(zip(inner, index, strict=True)))
@@ -58,7 +74,8 @@ def meanings(variable: xr.DataArray) -> dict[int, str]:
 
 def _frame(result: xr.Dataset) -> pd.DataFrame:
     """A row for each point of the dimensions, with names in place of codes."""
-    frame = result.to_dataframe() if result.dims else result.expand_dims("run").to_dataframe()
+    unused = "_".join(["run", *map(str, result.variables)])
+    frame = (result if result.dims else result.expand_dims(unused)).to_dataframe()
     frame = frame[[*(name for name in result.coords if name in frame), *result.data_vars]]
     frame = frame if result.dims else frame.rename_axis(None)
     for name, variable in result.data_vars.items():
@@ -74,10 +91,18 @@ def _batch_summary(result: xr.Dataset) -> xr.Dataset:
     counts = {name.lower(): (outcome == code).sum(across) for code, name in codes.items()}
     share = counts["converged"] / sum(counts.values())
     columns = {"converged share": share} | counts
+    if "flag_meanings" in getattr(result.get("late_trend"), "attrs", {}):
+        trends = result["late_trend"].where(outcome == Outcome.UNDECIDED)
+        for code, trend in meanings(result["late_trend"]).items():
+            if (count := (trends == code).sum(across)).any():
+                columns[f"undecided and {trend.lower()}"] = count
     for name, values in measures(result).data_vars.items():
-        # Zeros stand in where every run is NaN, for which NumPy would warn.
-        defined = values.notnull().any(across)
-        columns[f"median {name}"] = values.where(defined, 0).median(across).where(defined)
+        # A run with no value ranks last. Leaving it out would flatter a loop that fails.
+        middle = values.fillna(np.inf).median(across, skipna=False)
+        columns[f"median {name}"] = middle.where(middle < np.inf)
+        missing = values.isnull().sum(across)
+        if name != "settling_time" and missing.any():  # which only a converged run has
+            columns[f"without {name}"] = missing
     coordinates = by_element(result).drop_dims(across).coords
     return xr.Dataset({name: column.variable for name, column in columns.items()}, coordinates)
 
@@ -100,38 +125,43 @@ def summary(result: Any) -> pd.DataFrame:
     """A result in brief, as a table that prints in a terminal and in Jupyter.
 
     A map or a sweep gets a row for each combination of swept values: the count of each outcome,
-    and the median of each metric over the runs that have one. A comparison gets a row for each
+    and the median of each metric over all the runs. One that has no value is counted, and ranks
+    last, so the median is NaN unless more than half have one. A comparison gets a row for each
     controller, and basins one for each attractor.
     """
     return _Summary(_in_brief(as_dataset(result)))
 
 
 def _in_brief(result: xr.Dataset) -> pd.DataFrame:
-    if "t" in result.dims:
+    kind = kind_of(result)
+    if kind == "trajectory":
         return _frame(by_element(result.drop_dims("t")))
-    if "attractor" in result:
+    if kind == "basins":
         return _attractor_summary(result)
-    if "held_out" in result:
+    if kind == "tuning":
         return result["held_out"].transpose("measure", ...).to_pandas().rename_axis(columns=None)  # type: ignore[union-attr, return-value]
-    if "throughput" in result:
+    if kind == "bench":
         rates = result["throughput"]
         best = {
             "best runs a second": rates.max("size"),
             "at size": rates.idxmax("size").astype(int),
         }
         return _frame(xr.Dataset(best).assign(result[["compile_time", "agreement"]]))
-    if "outcome" not in result or not result["outcome"].ndim:
+    if kind != "runs" or not result["outcome"].ndim:
         return _frame(_main_variables(result))
-    if result.sizes.get("start") == 1:
+    check_loadable(result, copies=2)
+    if result.sizes.get("start") == 1 and "start" in result["outcome"].dims:
         alone = result.isel(start=0, drop=True)
-        return _frame(by_element(alone[["outcome"]]).merge(measures(alone), compat="override"))
+        verdict = alone[[name for name in ("outcome", "late_trend") if name in alone]]
+        return _frame(by_element(verdict).merge(measures(alone), compat="override"))
     return _frame(_batch_summary(result))
 
 
 def _main_variables(result: xr.Dataset) -> xr.Dataset:
     """Those with a value for each time, run or iteration or, failing those, the largest."""
     result = by_element(result)
-    main = [v for name, v in result.data_vars.items() if "t" in v.dims or name in _MAIN]
+    timed = kind_of(result) == "trajectory"
+    main = [v for n, v in result.data_vars.items() if ("t" in v.dims if timed else n in _MAIN)]
     main = [v for v in main if v.ndim] or list(result.data_vars.values())
     dims = max(main, key=lambda v: (v.ndim, v.size)).dims
     return result[[name for name, v in result.data_vars.items() if v.dims == dims]]
@@ -145,7 +175,8 @@ def _inert(cell: Any) -> Any:
 def save_csv(result: Any, path: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
     """Write a result with a row for each run or each time, or a `summary` as it stands."""
     if not isinstance(result, pd.DataFrame):
-        result = _frame(_main_variables(as_dataset(result)))
+        check_loadable(dataset := as_dataset(result), copies=_COPIES_AS_TEXT)
+        result = _frame(_main_variables(dataset))
     frame = result.reset_index(drop=result.index.names == [None])
     for name in frame.select_dtypes(exclude=["number", "bool"]):
         frame[name] = frame[name].map({cell: _inert(cell) for cell in frame[name].unique()})

@@ -186,12 +186,17 @@ def sweep(job: Job, stream: Stream = False, client: Client = None) -> None:
 @_verb("margin chain --set parameter=hardware.sample_time --set 'between=[0.01, 1]'")
 def margin(job: Job) -> None:
     """Find how far a parameter, such as a delay, can go before the loop fails."""
+    import numpy as np
+
     job.read("margin", ac.margin)
     found = job.run(ac.margin)
     dataset, stem = job.save(found)
-    job.write_views(dataset, stem, figures(dataset))
-    _report(job, dataset, [], repr(found))
-    if found.value != found.value:  # NaN: the range holds no boundary
+    rows = job.write_views(dataset, stem, figures(dataset))
+    if isinstance(found, ac.analysis.Margin):
+        _report(job, dataset, [], repr(found))
+    else:
+        _report(job, dataset, rows)
+    if np.isnan(found.value).all():  # the range holds no boundary
         raise typer.Exit(Exit.NOT_ACHIEVED)
 
 

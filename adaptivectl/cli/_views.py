@@ -23,16 +23,17 @@ def figures(result: Any, **choices: Any) -> dict[str, Callable[[], Any]]:
 
 
 def _plots_for(result: Any) -> dict[str, str]:
-    if "t" in result.dims:
+    kind = ac.analysis.kind_of(result)
+    if kind == "trajectory":
         return {"": "trajectory"}
-    if "max_distance" in result.attrs:  # the nearest failure is one point
+    if kind == "margins" or "max_distance" in result.attrs:  # the nearest failure is one point
         return {}
     if "outcome" not in result:
         for name, plot in (("throughput", "throughput"), ("share", "share_curve")):
             if name in result:
                 return {"": plot} if result[name].ndim else {}
         return {"": "tuning_history" if "iteration" in result.dims else "trade_off"}
-    if "attractor" in result:
+    if kind == "basins":
         return {"": "basin_map"}
     swept = ac.analysis.swept_dimensions(result)
     if "margin" in result.attrs or len(ac.analysis.measures(result)) > 1:
@@ -55,7 +56,7 @@ def notes(result: Any) -> list[str]:
         import numpy as np
 
         reasons = result["reason"].values
-        if "t" not in result.dims:
+        if ac.analysis.kind_of(result) != "trajectory":
             reasons = reasons[result["outcome"].values == ac.Outcome.FAILED]
         for code, count in zip(*np.unique(reasons[reasons != 0], return_counts=True), strict=True):
             lines.append(f"{count:,} run(s) ended early: {ac.Reason(code).description}.")

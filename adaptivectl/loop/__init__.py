@@ -13,7 +13,7 @@ from ._norm import length
 from ._parameters import parameter, parameter_paths, parameter_sign
 from ._part import NonNegative, Part, Positive, Real, check_shape, describe
 from ._plant import Plant, state_scales
-from ._revision import loop_revision, revision
+from ._revision import loop_revision, revision, snapshot_shapes
 from ._snapshot import Snapshot
 from ._trial import Column, Outcome, Trial
 from .metrics import Metric
@@ -51,6 +51,7 @@ __all__ = [
     "parameter_paths",
     "parameter_sign",
     "revision",
+    "snapshot_shapes",
     "state_scales",
     "trial_report",
     "wrapped",

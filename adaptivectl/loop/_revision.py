@@ -4,6 +4,7 @@ Compiled code, results and streams all know a model by the digest of its traced 
 """
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -39,7 +40,7 @@ def revision(model: "ClosedLoop | Plant", metrics: Mapping[str, Metric] | None =
     """A number that changes with what the model and the metrics compute, but not with their
     parameters. It costs one trace of the users' code in them.
     """
-    own = _identified(probe, model, *probe_arguments(model))
+    own = _of_model(model)
     if isinstance(model, Plant):
         return int(own, 16) << 4 * _DIGITS
     now, needs_samples = _examined(_Known(own, model))
@@ -57,8 +58,14 @@ def loop_revision(revision: int) -> str:
     return f"{revision >> 4 * _DIGITS:0{_DIGITS}x}"
 
 
-def snapshot_shapes(loop: "ClosedLoop") -> Snapshot:
-    return _examined(_Known(_identified(probe, loop, *probe_arguments(loop)), loop))[0]
+def snapshot_shapes(loop: "ClosedLoop", revision: int | None = None) -> Snapshot:
+    """The shape of everything in a snapshot. Given the loop's revision, it traces nothing."""
+    own = _of_model(loop) if revision is None else loop_revision(revision)
+    return _examined(_Known(own, loop)).shapes
+
+
+def _of_model(model: "ClosedLoop | Plant") -> str:
+    return _identified(probe, model, *probe_arguments(model))
 
 
 def _identified(calls: Callable[..., Any], model: Any, *arguments: Any) -> str:
@@ -98,17 +105,10 @@ def _identified(calls: Callable[..., Any], model: Any, *arguments: Any) -> str:
     return digest([marks, first.digest])[:_DIGITS]
 
 
+@dataclasses.dataclass(frozen=True)
 class _Known:
-    """A loop, equal to any other with its digest."""
-
-    def __init__(self, digest: str, loop: "ClosedLoop") -> None:
-        self.digest, self.loop = digest, loop
-
-    def __hash__(self) -> int:
-        return hash(self.digest)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Known) and self.digest == other.digest
+    digest: str
+    loop: "ClosedLoop" = dataclasses.field(compare=False)
 
 
 class _Findings(NamedTuple):

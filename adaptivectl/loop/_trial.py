@@ -44,12 +44,14 @@ class Column(NamedTuple):
     """A quantity that differs from run to run, and takes `size` numbers of each row.
 
     `position` is a state's place in the plant's state, or in the controller's flattened state.
+    A `default` column holds the state's default start, and keeps the derivatives of that.
     """
 
     name: str
     kind: Literal["state", "controller_state", "parameter"]
     position: int = 0
     shape: tuple[int, ...] = ()
+    default: bool = False
 
     @property
     def size(self) -> int:
@@ -108,6 +110,8 @@ class Trial(System):
         given = {column.position: value for column, value in self._values(self.row, kind)}
         if not given:
             return vector
+        for k in (c.position for c in self.columns if c.default and c.kind == kind):
+            given[k] += vector[k] - jax.lax.stop_gradient(vector[k])
         return jnp.stack([given[i] if i in given else vector[i] for i in range(vector.size)])
 
     @property

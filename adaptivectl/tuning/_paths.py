@@ -9,10 +9,12 @@ import jax
 import numpy as np
 
 from .._errors import InputError
-from ..analysis import Plan, Points, Starts, as_starts, check_loop, column_for, make_trial
-from ..loop import ClosedLoop, parameter, parameter_paths
+from ..analysis import Plan, Starts, WithDefaults, as_starts, check_fits, check_loop, column_for
+from ..loop import ClosedLoop, Dynamics, parameter, parameter_paths
 
 START = "start"
+# For each run. The derivatives of its whole report are held, and those of the cost are copied.
+_BYTES_PER_COLUMN, _BYTES_PER_DERIVATIVE = 8, 64
 
 
 def listed(label: str, names: Any) -> list[str]:
@@ -58,9 +60,12 @@ def plan_for(loop: ClosedLoop, starts: Any, wrt: Any) -> tuple[Plan, dict[str, n
             raise InputError(f"wrt names {column.name!r}, which is not set. Give it a value.")
     paths = [column.name for column in columns if column.kind == "parameter"]
     check_apart(loop, paths, starts)
-    if unnamed := [column.name for column in columns if column.kind == "state"]:
-        starts = _with_default_states(Plan(loop, starts, None), unnamed)
-    plan = Plan(loop, starts, {path: np.asarray(parameter(loop, path))[None] for path in paths})
+    over = {path: np.asarray(parameter(loop, path))[None] for path in paths}
+    plan = Plan(loop, starts, over)
+    numbers = len(wanted) + sum(values.size - 1 for values in over.values())
+    check_fits(plan.count, _BYTES_PER_COLUMN * plan.width + _BYTES_PER_DERIVATIVE * numbers)
+    if unnamed := [name for name in states if name in wanted and name not in plan.starts.names]:
+        plan = Plan(loop, _with_default_states(plan, unnamed), over)
 
     counter = itertools.count()
     places = {c.name: np.fromiter(counter, int, c.size).reshape(c.shape) for c in plan.columns}
@@ -84,10 +89,16 @@ def check_apart(loop: ClosedLoop, paths: list[str], starts: Starts) -> None:
             owners[serial] = path
 
 
-def _with_default_states(plan: Plan, states: list[str]) -> Points:
+def _with_default_states(plan: Plan, states: list[str]) -> WithDefaults:
     """The plan's starts, with a column for each of `states`. Defaults may vary with the plant."""
-    rows = plan.rows(0, plan.count)
-    trial = make_trial(plan.loop, plan.columns, {}, t1=1, tolerance=1, escape=1)
-    whole = np.asarray(jax.vmap(lambda row: trial.bind(row).dynamics.start)(rows))
-    added = {name: whole[:, plan.loop.plant.state_names.index(name)] for name in states}
-    return Points(dict(zip(plan.starts.names, rows.T, strict=True)) | added)
+    given = dict(zip(plan.starts.names, plan.starts.rows(0, plan.count).T, strict=True))
+    varied = {
+        c.name: given[c.name] for c in plan.columns[len(plan.over) :] if c.kind == "parameter"
+    }
+
+    def start(values: dict[str, jax.Array]) -> jax.Array:
+        return Dynamics.default_start(plan.given.with_parameters(values))
+
+    whole = np.asarray(jax.vmap(start, axis_size=plan.count)(varied))
+    names = plan.loop.plant.state_names
+    return WithDefaults(given, {name: whole[:, names.index(name)] for name in states})

@@ -115,3 +115,14 @@ def test_bad_searches_are_refused(options, message):
         ac.margin(
             HELD, [1], **{"t1": 9, "parameter": "hardware.delay", "between": (0, 1)} | options
         )
+
+
+def test_over_gives_a_margin_for_each_value(tmp_path):
+    # x' = (1 - b k) x is stable for k above 1 / b.
+    loop = ac.ClosedLoop(ac.plants.StateSpace(a=1, b=1), ac.controllers.StateFeedback([[5]]))
+    search = {"t1": 50, "parameter": "controller.gain[0, 0]", "between": (5, 0)}
+    found = ac.margin(loop, [1], over={"plant.b[0, 0]": [0.5, 4]}, **search)
+    np.testing.assert_allclose(found.value, [2, 0.25], rtol=0.01)
+    table = ac.summary(ac.load(ac.save(found, tmp_path / "margins.nc")))
+    assert table["margin"].to_dict() == dict(zip([0.5, 4], found.value.values, strict=True))
+    assert ac.replay(loop, found.each[1].runs, worst="steps").loop.plant.b.item() == 4

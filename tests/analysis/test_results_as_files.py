@@ -1,4 +1,5 @@
 import csv
+import json
 import os
 import pickle
 from pathlib import Path
@@ -74,6 +75,23 @@ def test_the_summary_counts_outcomes_and_takes_medians(swept):
     assert table["converged share"].tolist() == [0, 1, 1]
     assert table["diverged"].tolist() == [3, 0, 0]
     np.testing.assert_allclose(table["median =ise"], [np.nan, 2, 1], rtol=1e-5)
+
+
+def test_the_summary_ranks_runs_with_no_value_last_and_counts_them():
+    starts = ac.Points({"plant.pole": [1, 2, 4, 0, -1]}, x=1)
+    metrics = {"settle": ac.metrics.settling_time("x", final=0, band=np.exp(-4))}
+    result = ac.sweep(ac.ClosedLoop(Lag()), starts, t1=30, metrics=metrics)
+    most, few = (ac.summary(result.isel(start=slice(k, None))).iloc[0] for k in (0, 2))
+    assert (most["median settle"], most["without settle"]) == (pytest.approx(4, rel=1e-3), 2)
+    assert few[["median settle", "median settling_time"]].isna().all()
+    assert few["without settle"] == 2
+
+
+def test_a_swept_result_records_the_loops_own_values():
+    over = {"plant.pole": [0.5, 2], "hardware.saturation": [1, 2]}
+    recorded = json.loads(ac.sweep(ac.ClosedLoop(Lag(7)), [1], t1=1, over=over).attrs["loop"])
+    assert recorded["plant"]["pole"] == 7
+    assert "saturation" not in recorded["hardware"]
 
 
 def test_the_summary_of_a_map_with_nothing_swept_is_one_row():

@@ -136,6 +136,10 @@ def test_margin_finds_where_the_gain_is_too_low(cli):
     search = ["margin", "own.toml", "--set", "parameter=controller.gain[0][0]", "--json"]
     found = survives(cli(*search, "--set", "between=[5, 0.6]"))
     assert found.attrs["margin"] == pytest.approx(1, rel=0.01)
+    rows = cli(
+        *search, "--set", "between=[5, 0.6]", "--set", "over.hardware.effectiveness=[1, 0.5]"
+    )["summary"]
+    assert [row["margin"] for row in rows] == pytest.approx([1, 2], rel=0.01)
     assert "none found" in cli(*search, "--set", "between=[5, 4]", code=4)["notes"][0]
 
 
