@@ -84,6 +84,7 @@ class Output:
 
     def __post_init__(self) -> None:
         self.files: list[Path] = []
+        self.stdout = sys.stdout
 
     def check_writable(self) -> None:
         try:
@@ -106,22 +107,20 @@ class Output:
 
     @contextlib.contextmanager
     def running(self, label: str) -> Iterator[Reporter]:
-        """Yields the progress callback. What a model prints is kept out of the results."""
+        """Yields the progress callback."""
         self.check_writable()
         ac.cache_compiled_code()
-        with (
-            contextlib.redirect_stdout(sys.stderr),
-            progress_bar(label, quiet=self.quiet) as report,
-        ):
+        with progress_bar(label, quiet=self.quiet) as report:
             yield report
 
     def report(self, rows: list[dict[str, Any]], notes: Sequence[str] = (), **more: Any) -> None:
-        if self.json:
-            print(as_json({**more, "summary": rows, "notes": notes, "files": self.files}))
-            return
-        if rows:
-            print_table(list(map(str, rows[0])), [list(row.values()) for row in rows])
-        print(*notes, *(f"wrote {path}" for path in self.files), sep="\n")
+        with contextlib.redirect_stdout(self.stdout):
+            if self.json:
+                print(as_json({**more, "summary": rows, "notes": notes, "files": self.files}))
+                return
+            if rows:
+                print_table(list(map(str, rows[0])), [list(row.values()) for row in rows])
+            print(*notes, *(f"wrote {path}" for path in self.files), sep="\n")
 
 
 @dataclasses.dataclass
@@ -159,8 +158,7 @@ class Job(Files):
         values = parsed_settings(self.settings)
         self.verb, self.study = verb, ac.load_study(self.source).updated(values, verb=verb)
         ac.cache_compiled_code()
-        with contextlib.redirect_stdout(sys.stderr):
-            self.study.loop  # noqa: B018 - first, so that a misspelt key is reported as such
+        self.study.loop  # noqa: B018 - first, so that a misspelt key is reported as such
         used = {*ac.studies.LOOP_KEYS, "parameters", verb, *ac.studies.keys_of(function).types}
         used |= {"metrics"} if verb == "simulate" else set()
         used -= {"controller"} if verb == "compare" else set()

@@ -1,9 +1,11 @@
 """The verbs of the command line."""
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
@@ -50,7 +52,8 @@ def _verb(*examples: str, name: str | None = None) -> Callable[[Callable[..., No
         @functools.wraps(function, assigned=("__name__", "__doc__"))
         def command(**given: Any) -> None:
             first = [bundle(**{p.name: given.pop(p.name) for p in shared})] if bundle else []
-            with plain_errors():
+            # What a model prints is kept out of the results.
+            with plain_errors(), contextlib.redirect_stdout(sys.stderr if bundle else sys.stdout):
                 function(*first, **given)
 
         ordered = [*own, *(p for p in shared if p.kind is p.KEYWORD_ONLY)]
@@ -253,6 +256,7 @@ def bench(
 ) -> None:
     """Time this computer's devices, engines and precisions against the batch size."""
     job = Job(**dataclasses.asdict(files), source=study, settings=settings)
+    job.stdout = files.stdout
     job.read("bench", ac.bench)
     dataset, stem = job.save(job.run(ac.bench))
     text = as_json(dataset.to_dict())
