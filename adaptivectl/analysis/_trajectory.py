@@ -80,11 +80,18 @@ def side_by_side(runs: Mapping[str, xr.Dataset]) -> xr.Dataset:
         if variable.attrs.get("role") != "controller_state"
         and all(name in run and run[name].shape == variable.shape for run in runs.values())
     ]
-    joined = xr.concat([run[shared] for run in runs.values()], "controller", join="exact")
+    ours = {n: f"{first[n].attrs['role']}.{n}" for n in shared if n == "controller"}
+    parts = [run[shared].rename(ours) for run in runs.values()]
+    joined = xr.concat(parts, "controller", join="exact")
     loops = {name: json.loads(run.attrs["loop"]) for name, run in runs.items()}
     return joined.assign_coords(controller=list(runs)).assign_attrs(
         kind="comparison", loop=json.dumps(loops)
     )
+
+
+def _input(now: Any) -> Any:
+    """Not by its name, which a state may have taken."""
+    return now.u
 
 
 def compare(
@@ -117,8 +124,8 @@ def compare(
     if metrics is None:
         metrics = {
             "error_ise": library.ise("error"),
-            "input_ise": library.ise("input"),
-            "input_peak": library.peak("input"),
+            "input_ise": library.ise(_input),
+            "input_peak": library.peak(_input),
         }
     loops = {}
     for name, controller in controllers.items():

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from .._errors import InputError
 from ._controller import Controller, as_state
 from ._digest import is_argument, shape_of
 from ._dynamics import Dynamics
@@ -148,6 +149,12 @@ def _of_controller(
         "law": running.law(t, seen, state, r),
         "tracking_error": controller.tracking_error(t, seen, state, r),
     }
+    rate = getattr(found["law"], "rate", None)
+    if state is not None and rate is None and steps_by_itself(running):
+        raise InputError(
+            f"{type(running).__name__}.law returns no rate. If the state moves only in "
+            "next_state, return an Action with zero rates, and give Hardware(sample_time=...)."
+        )
     if period is not None and steps_by_itself(running):
         found["next_state"] = running.next_state(t, seen, state, r, period)
     return found | {"initial_state": first}

@@ -52,6 +52,13 @@ def test_a_state_may_have_any_name_in_a_result(tmp_path):
     assert (run.t[-1], run["steps"][0]) == (20, result["start_steps"][5])
 
 
+def test_a_comparison_measures_the_input_whatever_the_states_are_called():
+    loop = ac.ClosedLoop(decaying("controller", "input", input_names=("u",)))
+    laws = {"sum": ac.controllers.StateFeedback([[1, 1]])}
+    found = ac.compare(loop, [1, 2], controllers=laws, t1=1)
+    assert (found["input_peak"].item(), found["state.controller"][0, 0]) == (3, 1)
+
+
 class Remembering(ac.Controller):
     signal: str = "memory"
 

@@ -149,6 +149,7 @@ def test_an_array_that_was_edited_in_place_does_not_haunt_its_old_value():
 
 
 GAINS, CALLS = {}, []
+NOT_FOR_USERS = {"act", "between", "derivative", "for_window", "hindsight", "with_hindsight"}
 
 
 def gain(name):
@@ -238,7 +239,7 @@ def test_every_method_counts_and_is_traced_once(monkeypatch):
     assert len(called) == len(set(called)) == 20
     for base in (ac.Plant, ac.Controller, ac.waveforms.Waveform, ac.metrics.Metric):
         hooks = {name for name, member in vars(base).items() if inspect.isfunction(member)}
-        assert {n for n in hooks - {"act", "between", "derivative"} if n[0] != "_"} <= set(called)
+        assert {name for name in hooks - NOT_FOR_USERS if name[0] != "_"} <= set(called)
     for name in called:
         with monkeypatch.context() as patch:
             patch.setitem(GAINS, name, 2.0)
@@ -305,3 +306,6 @@ def test_a_law_that_only_steps_is_refused_until_it_has_a_sample_time(rate):
         with pytest.raises(ac.InputError, match=r"Summing's state .* Hardware\(sample_time"):
             verb(loop, [1], t1=1)
     assert revision(loop.with_parameters({"hardware.sample_time": 0.1}))
+    Summing.law = lambda self, t, x, state, r: -state[0]
+    with pytest.raises(ac.InputError, match=r"no rate.*sample_time"):
+        ac.ClosedLoop(Lag(), Summing())
