@@ -10,7 +10,7 @@ import numpy as np
 import xarray as xr
 
 from .._errors import InputError, numbers, positive_number
-from ..loop import ClosedLoop, Outcome, check_shape
+from ..loop import ClosedLoop, Outcome, check_shape, unedited
 from ..loop import parameter as value_at
 from ._names import length_name
 from ._plan import Plan, check_loop
@@ -187,6 +187,7 @@ class _Search:
         return _read(ordered, self.parameter)
 
 
+@unedited()
 def margin(
     loop: ClosedLoop,
     starts: Any,

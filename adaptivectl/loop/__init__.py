@@ -13,7 +13,7 @@ from ._norm import length
 from ._parameters import parameter, parameter_paths, parameter_sign
 from ._part import NonNegative, Part, Positive, Real, check_shape, describe
 from ._plant import Plant, state_scales
-from ._revision import loop_revision, revision, snapshot_shapes
+from ._revision import loop_revision, revision, snapshot_shapes, unedited
 from ._snapshot import Snapshot
 from ._trial import Column, Outcome, Trial
 from .metrics import Metric
@@ -54,5 +54,6 @@ __all__ = [
     "snapshot_shapes",
     "state_scales",
     "trial_report",
+    "unedited",
     "wrapped",
 ]

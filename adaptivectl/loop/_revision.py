@@ -4,6 +4,7 @@ Compiled code, results and streams all know a model by the digest of its traced 
 """
 
 import contextlib
+import contextvars
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping
@@ -34,6 +35,8 @@ _epoch = jax.make_user_context()
 _confirmed: set[Any] = set()
 # The models in which JAX reuses its trace of a function, and so would not see an edit to it.
 _hiding: set[Any] = set()
+# Within `unedited`: each model's digest, with its parts, which keeps their ids from being reused.
+_settled = contextvars.ContextVar[dict[Any, tuple[str, Any]] | None]("settled", default=None)
 
 
 def revision(model: "ClosedLoop | Plant", metrics: Mapping[str, Metric] | None = None) -> int:
@@ -51,6 +54,17 @@ def revision(model: "ClosedLoop | Plant", metrics: Mapping[str, Metric] | None =
             "Hardware(sample_time=...), or return the state's rate from `law`."
         )
     return int(own + _identified(probe_metrics, dict(metrics or {}), now, now, now.t), 16)
+
+
+@contextlib.contextmanager
+def unedited() -> Iterator[None]:
+    """Within this, or a verb that it decorates, a model is traced once for all of its batches."""
+    known = _settled.get()
+    token = _settled.set({} if known is None else known)
+    try:
+        yield
+    finally:
+        _settled.reset(token)
 
 
 def loop_revision(revision: int) -> str:
@@ -73,15 +87,25 @@ def _identified(calls: Callable[..., Any], model: Any, *arguments: Any) -> str:
     marks = digest(outline.marks)
     if not outline.foreign:
         return marks[:_DIGITS]
+    known = _settled.get()
+    known = {} if known is None else known
+    key = (marks, *(type(p) if isinstance(p, eqx.Module) else id(p) for p in outline.foreign))
+    if key not in known:
+        kind = (marks, *(getattr(part, "__code__", type(part)) for part in outline.foreign))
+        known[key] = _traced(kind, calls, model, *arguments), outline.foreign
+    return digest([marks, known[key][0]])[:_DIGITS]
+
+
+def _traced(kind: Any, calls: Callable[..., Any], *arguments: Any) -> str:
+    """The digest of a trace, which a second one confirms if it is new for this kind of model."""
 
     def trace() -> Traced:
-        return Traced(calls, model, *arguments)
+        return Traced(calls, *arguments)
 
     def trace_anew() -> Traced:
         with _catching_model_slips(), _epoch(object() if kind in _hiding else None):
             return trace()
 
-    kind = (marks, *(getattr(part, "__code__", type(part)) for part in outline.foreign))
     first = trace_anew()
     if (kind, first.digest) not in _confirmed:
         second = trace()  # as the engines will
@@ -102,7 +126,7 @@ def _identified(calls: Callable[..., Any], model: Any, *arguments: Any) -> str:
         if len(_confirmed) >= _MOST_REMEMBERED:
             _confirmed.clear()
         _confirmed.add((kind, first.digest))
-    return digest([marks, first.digest])[:_DIGITS]
+    return first.digest
 
 
 @dataclasses.dataclass(frozen=True)

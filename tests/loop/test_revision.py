@@ -255,6 +255,22 @@ def test_a_warm_sweep_traces_the_model_once():
     assert CALLS.count("dynamics") == CALLS.count("law") == 1
 
 
+def test_a_warm_search_traces_the_model_once_for_all_its_sweeps():
+    names, loop = notebook("calls = []; rate = lambda x: calls.append(1) or x")
+    for _ in range(2):
+        names["calls"].clear()
+        found = ac.margin(
+            loop.with_parameters({"target": [0]}),
+            [1],
+            t1=20,
+            parameter="target[0]",
+            between=(0, 1),
+            longest=20,
+        )
+    assert found.runs.sizes["target[0]"] > 32
+    assert len(names["calls"]) == 1
+
+
 def test_shipped_parts_are_traced_only_if_patched_or_holding_a_function(monkeypatch):
     loop = ac.ClosedLoop(ac.plants.IntegratorChain(order=1), ac.controllers.PID(kp=1))
     before = revision(loop, {"cost": ac.metrics.ise()})
