@@ -7,6 +7,7 @@ from ._csv import load_starts as load_starts
 from ._csv import load_table as load_table
 from ._csv import read_text as read_text
 from ._default_start import WithDefaults as WithDefaults
+from ._default_start import default_states as default_states
 from ._equilibria import equilibria as equilibria
 from ._linearise import Linearisation as Linearisation
 from ._linearise import linearise as linearise

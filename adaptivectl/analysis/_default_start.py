@@ -46,6 +46,17 @@ class WithDefaults(Points):
         self.defaults = tuple(defaults)
 
 
+def default_states(loop: ClosedLoop, columns: Mapping[str, Any], runs: int) -> dict[str, Any]:
+    """Each state's default start in each run, given a column for everything that varies."""
+    varied = {name: values for name, values in columns.items() if name.startswith("plant.")}
+
+    def start(values: dict[str, jax.Array]) -> jax.Array:
+        return Dynamics.default_start(loop.with_parameters(values))
+
+    whole = np.asarray(jax.vmap(start, axis_size=runs)(varied))
+    return dict(zip(loop.plant.state_names, whole.T, strict=True))
+
+
 def _moves(loop: ClosedLoop, paths: Sequence[str]) -> bool:
     if not paths or type(loop.plant).default_start is Plant.default_start:
         return False

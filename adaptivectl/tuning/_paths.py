@@ -9,8 +9,17 @@ import jax
 import numpy as np
 
 from .._errors import InputError
-from ..analysis import Plan, Starts, WithDefaults, as_starts, check_fits, check_loop, column_for
-from ..loop import ClosedLoop, Dynamics, parameter, parameter_paths
+from ..analysis import (
+    Plan,
+    Starts,
+    WithDefaults,
+    as_starts,
+    check_fits,
+    check_loop,
+    column_for,
+    default_states,
+)
+from ..loop import ClosedLoop, parameter, parameter_paths
 
 START = "start"
 # For each run. The derivatives of its whole report are held, and those of the cost are copied.
@@ -92,13 +101,5 @@ def check_apart(loop: ClosedLoop, paths: list[str], starts: Starts) -> None:
 def _with_default_states(plan: Plan, states: list[str]) -> WithDefaults:
     """The plan's starts, with a column for each of `states`. Defaults may vary with the plant."""
     given = dict(zip(plan.starts.names, plan.starts.rows(0, plan.count).T, strict=True))
-    varied = {
-        c.name: given[c.name] for c in plan.columns[len(plan.over) :] if c.kind == "parameter"
-    }
-
-    def start(values: dict[str, jax.Array]) -> jax.Array:
-        return Dynamics.default_start(plan.given.with_parameters(values))
-
-    whole = np.asarray(jax.vmap(start, axis_size=plan.count)(varied))
-    names = plan.loop.plant.state_names
-    return WithDefaults(given, {name: whole[:, names.index(name)] for name in states})
+    defaults = default_states(plan.given, given, plan.count)
+    return WithDefaults(given, {name: defaults[name] for name in states})
