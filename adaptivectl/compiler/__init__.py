@@ -4,6 +4,14 @@ from ._cache import cache_compiled_code
 from ._graph import Unsupported
 from ._kernel import Iteration, Kernel
 from ._lowering import subroutine
-from ._sparsity import sparse
+from ._sparsity import as_derivative, sparse
 
-__all__ = ["Iteration", "Kernel", "Unsupported", "cache_compiled_code", "sparse", "subroutine"]
+__all__ = [
+    "Iteration",
+    "Kernel",
+    "Unsupported",
+    "as_derivative",
+    "cache_compiled_code",
+    "sparse",
+    "subroutine",
+]

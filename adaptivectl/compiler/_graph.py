@@ -173,6 +173,12 @@ class Graph:
         self.nodes: list[Node] = []
         self._known: dict[Any, Node] = {}
         self.never_minus_zero: set[Node] = set()
+        # The inputs that were declared to be derivatives, and the floats computed from them.
+        self.derivatives: set[Node] = set()
+        # By its id, each array that was converted from truth values, with those values.
+        self.masks: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+        # By its id, each literal array of truth values. XLA folds its conversion, so it is no mask.
+        self.literal_truths: dict[int, np.ndarray] = {}
         self.structural_zeros = {
             dtype: self._add("constant", (), dtype, dtype.type(0), Level.CONSTANT)
             for dtype in (F32, F64)
@@ -213,6 +219,8 @@ class Graph:
         self.nodes.append(node)
         if dtype.kind == "f" and _is_never_minus_zero(node):
             self.never_minus_zero.add(node)
+        if dtype.kind == "f" and not self.derivatives.isdisjoint(args):
+            self.derivatives.add(node)
         return node
 
     def _simplify(self, op: str, args: tuple[Node, ...], dtype: Any, data: Any) -> Node | None:

@@ -76,7 +76,7 @@ def _dynamic_update_slice(graph: Graph, x: np.ndarray, update: Any, *starts: Any
 
 
 def _addresses(
-    shape: Sequence[int], indices: np.ndarray, sizes: Sequence[int], numbers: Sequence[Any]
+    graph: Graph, shape: Sequence[int], indices: np.ndarray, sizes: Sequence[int], numbers: Any
 ) -> Any:
     """For each element that a gather or scatter moves: its place, its operand index, and
     whether its window lies inside the operand. The terms are those of the StableHLO spec.
@@ -85,8 +85,8 @@ def _addresses(
     spanned = [d for d in range(len(shape)) if d not in collapsed and d not in operand_batching]
     indices, batch_shape = each(_widened, indices), indices.shape[:-1]
     batch_dims = [d for d in range(len(batch_shape) + len(window_dims)) if d not in window_dims]
+    like = (indices.flat[0] if indices.size else graph.constant(0, I32)).like
     for batch in np.ndindex(*batch_shape):
-        like = indices.flat[0].like
         starts = dict(zip(index_map, indices[batch], strict=True))
         starts |= {d: like(batch[b]) for d, b in zip(operand_batching, index_batching, strict=True)}
         asked = [starts.get(d, like(0)) for d in range(len(shape))]
@@ -111,7 +111,7 @@ def _gather(
     fill_value: Any,
 ) -> np.ndarray:
     values = {}
-    for place, index, inside in _addresses(x.shape, indices, slice_sizes, dimension_numbers):
+    for place, index, inside in _addresses(graph, x.shape, indices, slice_sizes, dimension_numbers):
         value = _read(x, index)
         values[place] = inside.select(value, fill_value) if mode.name == "FILL_OR_DROP" else value
     return np.array([values[place] for place in sorted(values)], object)
@@ -139,7 +139,7 @@ def _scatter(
     window = iter(updates.shape[d] for d in window_dims)
     sizes = [1 if d in inserted or d in batching else next(window) for d in range(x.ndim)]
     result = x.copy()
-    for place, index, inside in _addresses(x.shape, indices, sizes, dimension_numbers):
+    for place, index, inside in _addresses(graph, x.shape, indices, sizes, dimension_numbers):
         valid = inside | (mode.name == "CLIP")
         _write(result, index, valid, lambda old: combine(old, updates[place]))  # noqa: B023
     return result

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from ._graph import BOOL, I32, MOST_NODES, Graph, Node, Unsupported
-from ._rules import constants, converted, each, multiply, rule, total
+from ._rules import constants, converted, each, masked_product, multiply, rule, total
 
 
 @rule("dot_general")
@@ -31,17 +31,22 @@ def _dot_general(
         sizes = [math.prod(x.shape[d] for d in group) for group in groups]
         return x.transpose([d for group in groups for d in group]).reshape(sizes)
 
+    if a.size and b.size:
+        types = {a.flat[0].dtype, b.flat[0].dtype}
+        dtype = np.dtype(preferred_element_type or jax.numpy.result_type(*types))
+        if any(jax.numpy.promote_types(own, dtype) != dtype for own in types):
+            raise Unsupported(f"a matrix product narrowed to {dtype}")
+        a, b = (converted(graph, x, new_dtype=dtype) for x in (a, b))
+    of_vectors = a.ndim == b.ndim == len(dimension_numbers[0][0]) == 1
+    if of_vectors and graph.masks.keys() & {id(a), id(b)}:
+        return np.array(total(list(masked_product(graph, a, b))))
+
     a, b = map(grouped, (a, b), *dimension_numbers)
     if a.size * b.shape[1] > 10 * MOST_NODES:
         raise Unsupported(f"a matrix product of {a.size * b.shape[1]:,} terms")
     result = np.zeros((*a.shape[:2], b.shape[1]), object)
     if not a.size:
         return result
-    types = {a.flat[0].dtype, b.flat[0].dtype}
-    dtype = np.dtype(preferred_element_type or jax.numpy.result_type(*types))
-    if any(jax.numpy.promote_types(own, dtype) != dtype for own in types):
-        raise Unsupported(f"a matrix product narrowed to {dtype}")
-    a, b = (converted(graph, x, new_dtype=dtype) for x in (a, b))
     for batch, i, j in np.ndindex(result.shape):
         result[batch, i, j] = _inner_product(a[batch, i], b[batch, j])
     return result

@@ -12,7 +12,7 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 from . import _indexing, _linear_algebra  # noqa: F401  (they register their rules)
 from ._beforehand import Beforehand, is_hard, is_long
-from ._graph import F64, MOST_NODES, Graph, Level, Node, Routine, Unsupported, flat, needed
+from ._graph import BOOL, MOST_NODES, Graph, Level, Node, Routine, Unsupported, flat, needed
 from ._rules import RULES, apply_rule, check_understood, constants, each
 from ._sparsity import spread
 
@@ -116,7 +116,8 @@ class Lowering:
         return self._left[key]
 
     def _shaped(self, result: Any, aval: Any) -> np.ndarray:
-        array = np.asarray(result, object).reshape(aval.shape)
+        array = np.asarray(result, object)
+        array = array if array.shape == aval.shape else array.reshape(aval.shape)
         if array.size and not isinstance(array.flat[0], Node):
             return constants(self.graph, array, aval.dtype)
         if array.size and array.flat[0].dtype != aval.dtype:
@@ -190,7 +191,7 @@ class Lowering:
     def _subroutine(self, jaxpr: Any, args: list[np.ndarray]) -> list[np.ndarray]:
         """Values that hold still during a row are built in; only the others are passed."""
         actual = [node for node in flat(args) if node.level == Level.STEP]
-        built_in = (None if n.level == Level.STEP else n for n in flat(args))
+        built_in = (n in self.graph.derivatives if n.level == Level.STEP else n for n in flat(args))
         key = (id(jaxpr), *built_in)
         if key not in self._routines:
             self._routines[key] = self._define(jaxpr, args)
@@ -198,11 +199,13 @@ class Lowering:
         if routine is None:
             return self._run(jaxpr, args)
         passed = dict(zip(formal, actual, strict=True))
-        call = self.graph.apply("call", tuple(passed[p] for p in routine.parameters), F64, routine)
+        arguments = tuple(passed[parameter] for parameter in routine.parameters)
+        call = self.graph.apply("call", arguments, BOOL, routine)  # no float, so no derivative
         received = {
             node: self.graph.apply("result", (call,), node.dtype, position)
             for position, node in enumerate(routine.results)
         }
+        self.graph.derivatives.update(received[n] for n in received if n in self.graph.derivatives)
         return [each(lambda node: received.get(node, node), array) for array in results]
 
     def _define(self, jaxpr: Any, args: list[np.ndarray]) -> Any:
@@ -212,6 +215,8 @@ class Lowering:
             if node.level < Level.STEP:
                 return node
             formal.append(self.graph.input(node.dtype, Level.STEP))
+            if node in self.graph.derivatives:
+                self.graph.derivatives.add(formal[-1])
             return formal[-1]
 
         results = self._run(jaxpr, [each(parameter, array) for array in args])

@@ -28,10 +28,10 @@ def rule(*names: str) -> Callable[[Rule], Rule]:
     return register
 
 
-# Parameters that say where or how fast to compute, or repeat the type of the result.
+# Parameters that say where, how fast or how closely to compute, or repeat the result's type.
 _WITHOUT_EFFECT = frozenset(
     {"sharding", "out_sharding", "devices", "srcs", "copy_semantics", "weak_type", "unroll"}
-    | {"indices_are_sorted", "unique_indices", "is_stable", "conjugate_a"}
+    | {"indices_are_sorted", "unique_indices", "is_stable", "conjugate_a", "accuracy"}
 )
 
 
@@ -62,7 +62,10 @@ def each(function: Callable[..., Any], *arrays: Any) -> np.ndarray:
 def constants(graph: Graph, values: Any, dtype: Any) -> np.ndarray:
     if not isinstance(dtype, np.dtype) or dtype.kind not in "biuf":
         raise Unsupported(f"values of type {dtype}")
-    return each(lambda value: graph.constant(value, dtype), np.asarray(values, dtype))
+    array = each(lambda value: graph.constant(value, dtype), np.asarray(values, dtype))
+    if dtype == BOOL:
+        graph.literal_truths[id(array)] = array
+    return array
 
 
 def maximum(a: Node, b: Node) -> Node:
@@ -215,7 +218,19 @@ def _add(graph: Graph, a: np.ndarray, b: np.ndarray) -> np.ndarray:
 def _mul(graph: Graph, *factors: np.ndarray, out_dtype: Any = None) -> np.ndarray:
     if out_dtype is not None:
         factors = tuple(converted(graph, x, new_dtype=np.dtype(out_dtype)) for x in factors)
-    return each(multiply, *factors)
+    return masked_product(graph, *factors)
+
+
+def masked_product(graph: Graph, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """XLA takes a product with a mask of its own shape for a choice, so `(x > 0) * sqrt(x)` is
+    never NaN.
+    """
+    for mask, other in ((a, b), (b, a)):
+        if id(mask) in graph.masks and mask.size == np.broadcast(a, b).size:
+            if mask.ndim >= other.ndim and all(node.equals(1) for node in other.flat):
+                return mask
+            return each(lambda true, node: true.select(node, 0), graph.masks[id(mask)][1], other)
+    return each(multiply, a, b)
 
 
 @rule("fmuladd")
@@ -272,7 +287,12 @@ def converted(graph: Graph, x: np.ndarray, *, new_dtype: Any) -> np.ndarray:
             return inside.select(node.to(new_dtype), edge)
         return node.to(new_dtype)
 
-    return each(convert, x)
+    if x.size and x.flat[0].dtype == new_dtype:
+        return x
+    result = each(convert, x)
+    if x.size and x.flat[0].dtype == BOOL and id(x) not in graph.literal_truths:
+        graph.masks[id(result)] = result, x
+    return result
 
 
 @rule("bitcast_convert_type")
@@ -358,7 +378,8 @@ def fold(combine: Callable[[Node, Node], Node], nodes: Sequence[Node]) -> Node:
 
 def total(terms: Sequence[Node]) -> Node:
     """XLA starts a sum from zero, so that of several minus zeros is plus zero."""
-    if len(terms) > 1 and all(term.may_be_minus_zero() for term in terms):
+    signed = (term.may_be_minus_zero() and term not in term.graph.derivatives for term in terms)
+    if len(terms) > 1 and all(signed):
         terms = [terms[0] + 0, *terms[1:]]  # which costs nothing if the term is a product
     return fold(add, terms)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import equinox as eqx
 import jax
 import numpy as np
 from jax.ad_checkpoint import checkpoint_name
@@ -10,7 +11,7 @@ from jaxtyping import Array
 from ._graph import Graph, Node
 from ._rules import each, rule
 
-_MARK = "adaptivectl_sparse"
+_SPARSE, _DERIVATIVE = "adaptivectl_sparse", "adaptivectl_derivative"
 
 
 @jax.custom_jvp
@@ -20,10 +21,18 @@ def sparse(x: Array) -> Array:
     Native code never multiplies by them, or by a literal zero that meets them in an operation,
     so there they make no NaN of infinity.
     """
-    return checkpoint_name(x, _MARK)
+    return checkpoint_name(x, _SPARSE)
 
 
 sparse.defjvps(lambda tangent, _, __: sparse(tangent))
+
+
+def as_derivative(x: Array) -> Array:
+    """`x`, a part of an iteration's state from which a step computes derivatives alone.
+
+    A literal zero that meets it in an operation, or meets what comes of it, is taken as `sparse`.
+    """
+    return checkpoint_name(x, _DERIVATIVE) if eqx.is_inexact_array(x) else x
 
 
 def _structural(node: Node) -> Node:
@@ -32,12 +41,14 @@ def _structural(node: Node) -> Node:
 
 @rule("name")
 def _name(graph: Graph, x: np.ndarray, *, name: str) -> np.ndarray:
-    return each(_structural, x) if name == _MARK else x
+    if name == _DERIVATIVE:
+        graph.derivatives.update(node for node in x.flat if node.op == "input")
+    return each(_structural, x) if name == _SPARSE else x
 
 
 def spread(graph: Graph, operands: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """JAX pads a derivative with literal zeros. Beside a structural zero, they become such."""
+    """JAX pads a derivative with literal zeros. Those beside a derivative become structural."""
     zeros = set(graph.structural_zeros.values())
-    if all(zeros.isdisjoint(array.flat) for array in operands):
+    if all(zeros.isdisjoint(x.flat) and graph.derivatives.isdisjoint(x.flat) for x in operands):
         return list(operands)
-    return [each(_structural, array) for array in operands]
+    return [x if id(x) in graph.masks else each(_structural, x) for x in operands]

@@ -12,7 +12,7 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PyTree
 
-from ..compiler import sparse, subroutine
+from ..compiler import as_derivative, sparse, subroutine
 from ._methods import Method, from_diffrax
 from ._rosenbrock import Rosenbrock
 from ._supervision import Accuracy, Watch
@@ -227,7 +227,7 @@ class Lanes(eqx.Module):
         columns = jnp.arange(row.size) == jnp.array(self.wrt)[:, None]
         seeds = sparse(jnp.where(columns, self._scale(row)[:, None], 0))
         push = functools.partial(jax.jvp, function, (row, position))
-        return jax.vmap(push, out_axes=(None, 0))((seeds, tangents))
+        return jax.vmap(push, out_axes=(None, 0))((seeds, jax.tree.map(as_derivative, tangents)))
 
 
 @eqx.filter_jit  # so that the many calls for its shapes trace it once

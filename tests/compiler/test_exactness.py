@@ -12,14 +12,14 @@ from jax import lax
 from native import Once, natively
 
 import adaptivectl  # noqa: F401  (float64)
-from adaptivectl.compiler import sparse
+from adaptivectl.compiler import as_derivative, sparse, subroutine
 from adaptivectl.compiler._kernel import Program
 from adaptivectl.compiler._machine import host
 
 # Each seed is a program of about 150 operations. Raise it for a longer search.
 SEEDS = int(os.environ.get("ADAPTIVECTL_TEST_SEEDS", "2"))
 OPERATIONS, ROWS = 150, 120
-CANCELLING = {"sum", "cumsum", "dot"}
+CANCELLING = {"sum", "cumsum", "dot", "masked sum"}
 
 
 def named(module, names):
@@ -42,6 +42,7 @@ CATALOGUE = {
     | named(jnp, "subtract multiply divide mod")
     | {"dot": lambda x, y: jnp.full(3, x @ y)},
     "rrr r": {"clamp": lax.clamp, "either": lambda x, y, z: jnp.where(x > y, x * z, y + z)},
+    "tr r": {"masked": lambda c, x: c * x, "masked sum": lambda c, x: jnp.full(3, c @ x)},
     "trr r": {"where": jnp.where, "cond": lambda c, x, y: lax.cond(c[0], lambda: x, lambda: y)},
     "rw r": {
         "take": lambda x, i: x[i],
@@ -201,6 +202,12 @@ CASES = {
     "whole quotient": (lambda x, p: (jnp.floor(x / p), x / p >= 1), [[49, 98]]),
     "whole division": (lambda x, _: (7 // x.astype(int), 7 % x.astype(int)), [[0, -1, 2]]),
     "sparse matrix": (lambda x, _: (BANDED @ x, x @ BANDED), [*SPIKES, np.full(12, -0.0)]),
+    "mask": (
+        lambda x, _: ((x > 0) * jnp.sqrt(x), (x > 0) * 1.0 * x, (x > 0) @ x, (x[0] > 0) * x),
+        [[-1, 2, NAN], [3, -INF, -0.0]],
+    ),
+    "fixed mask": (lambda x, _: (jnp.eye(2) * x, np.eye(2, dtype=bool) * x), [[[1, INF], [-1, 1]]]),
+    "whole slice": (lambda x, _: jnp.empty(2).at[:].set(x), [[1, 2]]),
     "boolean product": (lambda x, _: (jnp.outer(x, x) > 0) @ (x > 0), [[1, 1], [1, -1]]),
     "wide product": (
         lambda x, _: jnp.dot(*[x.astype(jnp.int8)] * 2, preferred_element_type=jnp.int32),
@@ -261,6 +268,17 @@ def test_only_a_zero_marked_as_sparse_vanishes_beside_infinity():
 
     (value, marked), (_, plain) = natively(function, np.array([[3.0, INF]]))
     np.testing.assert_array_equal([value, marked, plain], [[NAN], [6], [NAN]])
+
+
+def test_padding_of_a_derivative_vanishes_but_a_zero_in_the_value_does_not(monkeypatch):
+    monkeypatch.setattr("adaptivectl.compiler._lowering._SHORTEST_ROUTINE", 1)
+
+    def function(x):
+        model = subroutine(lambda v: (jnp.sum(jnp.append(v, 1.0) * x[1:3]), 0 * v * x[2]))
+        return jax.jvp(model, (x[0],), (as_derivative(x[3]),))
+
+    (_, product), (slope, _) = natively(function, np.array([[2.0, 5.0, INF, 3.0]]))
+    np.testing.assert_array_equal([product, slope], [[NAN], [15]])
 
 
 def test_a_sparse_matrix_costs_in_proportion_to_its_entries():

@@ -1,9 +1,11 @@
 """Whatever the compiler cannot take runs through XLA, with the same answer."""
 
-import jax
+import functools
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.extend.core import Primitive
 from native import natively
 
 import adaptivectl as ac
@@ -46,13 +48,20 @@ def test_a_sweep_goes_on_through_xla_and_says_why(monkeypatch):
     [
         (lambda x: x.at[0].apply(jnp.sin), "apply"),
         (lambda x: jnp.dot(x, x, precision="BF16_BF16_F32"), "algorithm"),
-        (lambda x: jax.lax.exp(x, accuracy=jax.lax.AccuracyMode.HIGHEST), "accuracy"),
         (lambda x: x.astype(jnp.float16).astype(float), "float16"),
     ],
 )
 def test_a_parameter_that_changes_the_result_is_never_ignored(function, obstacle):
     with pytest.raises(Unsupported, match=obstacle):
         natively(function, np.ones((1, 2)))
+
+
+def test_a_parameter_that_a_later_jax_adds_is_refused_once_it_is_set():
+    later = Primitive("neg")
+    later.def_abstract_eval(lambda x, twice: x)
+    assert natively(functools.partial(later.bind, twice=None), np.ones((1, 1))) == -1
+    with pytest.raises(Unsupported, match="'neg' with twice=True"):
+        natively(functools.partial(later.bind, twice=True), np.ones((1, 1)))
 
 
 def test_an_error_in_the_model_is_not_blamed_on_the_compiler():
