@@ -49,6 +49,7 @@ from .loop import Plant as Plant
 from .loop import Positive as Positive
 from .loop import Real as Real
 from .loop import Snapshot as Snapshot
+from .loop import Trend as Trend
 from .loop import metrics as metrics
 from .loop import waveforms as waveforms
 from .studies import load_study as load_study

@@ -52,3 +52,16 @@ def autonomous(field, states=1):
             return field(x)
 
     return ac.ClosedLoop(Autonomous())
+
+
+def unforced(field, states=1, **loop):
+    """The loop x' = field(t, x), where `field` returns a list."""
+
+    class Unforced(ac.Plant):
+        state_names = tuple(f"x{k + 1}" for k in range(states))
+        input_names = ()
+
+        def dynamics(self, t, x, u):
+            return jnp.array(field(t, x))
+
+    return ac.ClosedLoop(Unforced(), **loop)

@@ -8,6 +8,7 @@ import numpy as np
 
 from ..engine import Reason
 from ..loop import Dynamics
+from ._default_start import default_states
 from ._orbits import Lap, Outline, Shape, View, allowances
 from ._plan import Plan
 from ._starts import Points
@@ -107,7 +108,7 @@ def _run_nudged(
         names = (*states, *loop.controller_state_names)
         columns |= dict(zip(names, ends[runs].astype(float).T, strict=True))
     else:  # going on from the end would replay a step or a fault, so the start is nudged
-        columns = dict(zip(states, Dynamics.default_start(loop).tolist(), strict=True)) | columns
+        columns = default_states(loop, columns, len(runs)) | columns
 
     # Opposite pairs, so that what attracts from one side only cannot pass.
     nudges = np.random.default_rng(seed).normal(size=(len(runs) // 2, len(states)))
@@ -116,7 +117,7 @@ def _run_nudged(
     for name, nudge in zip(states, nudges.T, strict=True):
         columns[name] = columns[name] + nudge
     metrics = {"outline": Outline(view), "lap": Lap(view)}
-    options = options | {"escape": float(trial.escape), "progress": None}
+    options = options | {"progress": None}
     again = Sweep(Plan(loop, Points(columns), None), trial.t1, metrics, options)
     report = again.report(0, len(runs))
     whole = (report["reason"] == Reason.NONE)[:, None]

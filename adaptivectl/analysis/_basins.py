@@ -10,7 +10,7 @@ import numpy as np
 import xarray as xr
 
 from .._errors import InputError, positive_number
-from ..loop import ClosedLoop, Outcome
+from ..loop import ClosedLoop, Outcome, unedited
 from ..loop.metrics import final
 from ._angles import with_angles_found
 from ._attractors import Attractor, Settled, find_attractors, numbered
@@ -18,12 +18,15 @@ from ._intervals import checked_confidence, interval, tally
 from ._orbits import Outline, Shape, View, whole_state
 from ._plan import Plan
 from ._results import variables
-from ._simulate import RTOL, TOLERANCE
+from ._simulate import RTOL
 from ._starts import Sampled
 from ._sweep import Options, Sweep, check_fits
 
 _FEWEST_PERIODS = 10
 _WORKING_BYTES_PER_STATE = 200
+_OWN_NAMES = {"attractor", "label", "state", "kind", "period", "point", "minimum", "maximum"}
+_OWN_NAMES |= {"turns", "share", "share_low", "share_high"}
+_OWN_NAMES |= {"unresolved_share", "diverged_share", "failed_share"}
 
 
 class NoAttractor(enum.IntEnum):
@@ -34,6 +37,7 @@ class NoAttractor(enum.IntEnum):
     FAILED = -3
 
 
+@unedited()
 def basins(
     loop: ClosedLoop,
     starts: Any,
@@ -76,9 +80,11 @@ def basins(
     plan = Plan(loop, starts, over)
     names = loop.plant.state_names
     check_fits(plan.count, _WORKING_BYTES_PER_STATE * (len(names) + 1))
+    for name in _OWN_NAMES.intersection(plan.starts.names):
+        raise InputError(f"The state name {name!r} is taken in the result. Give it another.")
     plan = Plan(with_angles_found(plan, t1), plan.starts, over)
     angles = tuple(name in plan.loop.plant.angles for name in names)
-    tolerance = positive_number("tolerance", options.get("tolerance", TOLERANCE))
+    tolerance = positive_number("tolerance", options.get("tolerance") or 1e-3)
     view = View(period, tolerance, positive_number("rtol", options.get("rtol", RTOL)), angles)
     sweep = Sweep(plan, t1, {"outline": Outline(view), "end": final(whole_state)}, options)
     report = sweep.report(0, plan.count)
@@ -100,8 +106,6 @@ def basins(
         **_descriptions(plan, found, count, ends, view),
     }
     coordinates = plan.coordinates()
-    for name in coordinates.keys() & {*arrays, "label", "state"}:
-        raise InputError(f"The state name {name!r} is taken in the result. Give it another.")
     attrs = sweep.record() | {"angles": json.dumps(plan.loop.plant.angles), "metrics": "{}"}
     attrs |= {"confidence": confidence} | ({} if period is None else {"forcing_period": period})
     return xr.Dataset(

@@ -19,7 +19,7 @@ from ._results import versions
 from ._sweep import Options, Sweep
 
 # Both precisions run at tolerances that float32 can meet, so that they do the same work.
-_TOLERANCES: Options = {"rtol": 1e-5, "atol": 1e-7}
+_TOLERANCES: Options = {"rtol": 1e-5}
 _REPEATS = 3
 
 
@@ -47,7 +47,7 @@ def bench(
     escape: float | None = None,
     progress: Progress | None = None,
 ) -> xr.Dataset:
-    """Time a map of this loop on each device, engine and precision, at rtol 1e-5 and atol 1e-7.
+    """Time a map of this loop on each device, engine and precision, at rtol 1e-5.
 
     Each batch is drawn at random from `starts`. A size that would take over `patience` seconds
     is left out, as NaN.

@@ -21,7 +21,7 @@ _ROWS_AT_ONCE = 2**20
 def fingerprint(sweep: Sweep) -> dict[str, str]:
     """A digest for each thing that may differ, under the name that a message gives it."""
     trial, accuracy, plan, execution = sweep.trial, sweep.accuracy, sweep.plan, sweep.execution
-    limits = (trial.t1, trial.tolerance, trial.escape)
+    limits = map(str, (trial.t1, trial.tolerance, trial.escape))
     solver = (type(accuracy.solver).__name__, *jax.tree.leaves(accuracy))
     return {
         "the code or structure of the loop and metrics": digest([trial.revision]),

@@ -13,7 +13,7 @@ from jax.flatten_util import ravel_pytree
 
 from .._errors import InputError, positive_number, whole_number
 from ..engine import Reason
-from ..loop import ClosedLoop, Dynamics, Outcome
+from ..loop import ClosedLoop, Dynamics, Outcome, unedited
 from ._plan import Plan, check_loop, column_for
 from ._simulate import Run, simulate
 from ._starts import Points
@@ -27,7 +27,7 @@ _TRIALS, _MOST_ROUNDS = 64, 100
 _FIRST_SPREAD, _LAST_SPREAD, _NARROWING = 0.3, 2e-3, 0.6
 # Two solvers disagree on the boundary itself, so the answer is moved out by one of these shares.
 _MARGINS = (1e-4, 1e-3, 1e-5, 1e-2, 0.0)
-_REPLAY_OPTIONS = ("tolerance", "rtol", "atol", "solver", "max_steps")
+_REPLAY_OPTIONS = ("tolerance", "escape", "rtol", "atol", "solver", "max_steps")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,6 +69,7 @@ class NearestFailure:
         )
 
 
+@unedited()
 def nearest_failure(
     loop: ClosedLoop,
     *,
@@ -98,7 +99,7 @@ def nearest_failure(
     random = np.random.default_rng(whole_number("seed", seed, least=0))
     scales = _scales(loop, kicks)
     rays = _Rays(loop, scales, reach, t1, options)
-    smallest = min(float(rays.sweep.trial.tolerance) / max(scales.values()), reach)
+    smallest = min(float(rays.sweep.trial.tolerance or 1e-3) / max(scales.values()), reach)
     found = _search(rays, count, smallest, reach, random)
 
     attrs: dict[str, Any] = rays.sweep.record() | {
@@ -113,7 +114,7 @@ def nearest_failure(
     for margin in _MARGINS:
         row = rays.rows(distance * (1 + margin), direction[None])[0]
         start = dict(zip(rays.rest, row.tolist(), strict=True))
-        run = simulate(loop, start, t1=t1, escape=attrs["escape"], **replay)
+        run = simulate(loop, start, t1=t1, **replay)
         if run.outcome != Outcome.CONVERGED and rays.fail(distance * (1 + margin), direction[None]):
             break
     else:

@@ -5,17 +5,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from .._errors import InputError, numbers, unknown
-from ..engine import is_traced, positive_scalar
-from ..loop import ClosedLoop, Column, Dynamics, Metric, Trial, parameter, parameter_paths, revision
+from ..engine import positive_scalar
+from ..loop import ClosedLoop, Column, Metric, Trial, parameter, parameter_paths, revision
 from ._default_start import DefaultStart, WithDefaults
 from ._names import coordinate_name
 from ._starts import Points, Starts, axis
-
-_ESCAPE_FACTOR = 1000
 
 
 def check_loop(loop: Any) -> None:
@@ -34,21 +31,6 @@ def column_for(loop: ClosedLoop, name: str, shape: tuple[int, ...] = ()) -> Colu
     if name not in own:
         raise unknown("state", name, [*loop.plant.state_names, *own, *parameter_paths(loop)])
     return Column(name, "controller_state", own.index(name))
-
-
-def default_escape(loop: ClosedLoop, columns: Sequence[Column], rows: Any) -> Any:
-    """1000 times the larger of 1 and the largest start, given rows that include that start."""
-    offsets = np.cumsum([0, *(column.size for column in columns)])
-    given = {
-        c.position: rows[:, k] for c, k in zip(columns, offsets, strict=False) if c.kind == "state"
-    }
-    whole = len(given) == len(loop.plant.state_names)
-    start = np.zeros(len(given)) if whole else Dynamics.default_start(loop)
-    traced = is_traced((rows, start))
-    xp: Any = jnp if traced else np
-    squares = sum(given.get(i, value) ** 2 for i, value in enumerate(xp.asarray(start)))
-    escape = _ESCAPE_FACTOR * xp.sqrt(xp.maximum(1.0, xp.max(squares)))
-    return jax.lax.stop_gradient(escape) if traced else escape
 
 
 def checked_metrics(metrics: Any) -> dict[str, Metric]:
@@ -75,8 +57,8 @@ def make_trial(
         loop,
         metrics,
         positive_scalar("t1", t1),
-        positive_scalar("tolerance", tolerance),
-        positive_scalar("escape", escape, finite=False),
+        None if tolerance is None else positive_scalar("tolerance", tolerance),
+        None if escape is None else positive_scalar("escape", escape, finite=False),
         tuple(columns),
         revision=revision(loop, metrics),
     )
@@ -197,8 +179,6 @@ class Plan:
         return coordinates
 
     def trial(self, metrics: Any, *, t1: Any, tolerance: Any, escape: Any) -> Trial:
-        if escape is None:
-            escape = default_escape(self.loop, self.columns[len(self.over) :], self._extremes)
         return make_trial(
             self.loop, self.columns, metrics, t1=t1, tolerance=tolerance, escape=escape
         )

@@ -11,8 +11,8 @@ import numpy as np
 import xarray as xr
 
 from .._errors import InputError
-from ..engine import Reason
-from ..loop import Outcome
+from ..engine import Accuracy, Reason
+from ..loop import Outcome, Trend, Trial
 from ._names import ELEMENT_AXIS
 
 _PACKAGES = ("adaptivectl", "jax", "diffrax", "equinox", "llvmlite", "numpy")
@@ -33,6 +33,8 @@ _VARIABLES: dict[str, dict[str, Any]] = {
         "long_name": "time from which the error stays within tolerance",
         "units": "s",
     },
+    "late_trend": _flags(Trend),
+    "late_error": {"long_name": "largest norm of the error in the last tenth of the run"},
     "end_time": {"long_name": "time at which the run stopped", "units": "s"},
     "steps": {"long_name": "solver steps tried"},
 }
@@ -41,6 +43,13 @@ _VARIABLES: dict[str, dict[str, Any]] = {
 @functools.cache
 def versions() -> str:
     return json.dumps({name: importlib.metadata.version(name) for name in _PACKAGES})
+
+
+def settings(trial: Trial, accuracy: Accuracy) -> dict[str, float]:
+    """`t1` and the tolerances, without those that were left to the run's own sizes."""
+    given = {name: getattr(trial, name) for name in ("t1", "tolerance", "escape")}
+    given |= {name: getattr(accuracy, name) for name in ("rtol", "atol")}
+    return {name: float(value) for name, value in given.items() if value is not None}
 
 
 def check_metric_names(names: Any, taken: Any) -> None:
@@ -53,7 +62,7 @@ def variables(report: Mapping[str, Any], sizes: Mapping[str, int]) -> dict[str, 
     """A report's arrays on the dimensions in `sizes`. A run that ended early has NaN metrics."""
     for values in report["metrics"].values():
         values[report["reason"] != Reason.NONE] = np.nan
-    arrays = {name: report[name] for name in _VARIABLES} | report["metrics"]
+    arrays = {name: report[name] for name in _VARIABLES if name in report} | report["metrics"]
     return {
         name: xr.Variable(
             (*sizes, *(f"{name}.axis{k}" for k in range(values.ndim - 1))),

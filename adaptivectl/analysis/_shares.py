@@ -9,8 +9,9 @@ import numpy as np
 import xarray as xr
 
 from .._errors import InputError, positive_number, whole_number
-from ..loop import ClosedLoop, Outcome
+from ..loop import ClosedLoop, Outcome, unedited
 from ._intervals import checked_confidence, interval, tally
+from ._memory import check_room
 from ._plan import Plan
 from ._sampling import SCRAMBLES
 from ._starts import Sampled
@@ -25,6 +26,7 @@ _MARGIN = {"random": 1.2, "sobol": 2.0}
 _LONGEST_FORECAST, _SCOUTING_GROWTH = 16, 4
 
 
+@unedited()
 def converged_share(
     loop: ClosedLoop,
     starts: Sampled,
@@ -63,6 +65,9 @@ def converged_share(
 
     def count(points: Sampled) -> tuple[np.ndarray, Sweep]:
         sweep = Sweep(Plan(loop, points, over), t1, {}, options)
+        settings = sweep.plan.count // len(points)
+        remedy = "Put fewer values in `over`, or use `stream` and `share_of`."
+        check_room(f"{settings:,} shares", 2 * 8 * len(Outcome) * SCRAMBLES * settings, remedy)
         return _count_outcomes(sweep), sweep
 
     def widest(level: float) -> float:

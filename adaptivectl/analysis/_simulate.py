@@ -17,6 +17,7 @@ from ..loop import (
     Metric,
     Outcome,
     Snapshot,
+    Trend,
     Trial,
     TrialBatch,
     check_shape,
@@ -24,9 +25,10 @@ from ..loop import (
     trial_report,
 )
 from ._memory import check_room, sample_bytes
-from ._plan import check_loop, checked_metrics, column_for, default_escape, make_trial
+from ._plan import check_loop, checked_metrics, column_for, make_trial
 
-RTOL, ATOL, TOLERANCE = 1e-6, 1e-8, 1e-3
+RTOL = 1e-6
+VERDICT = ("outcome", "reason", "settling_time", "late_trend", "late_error", "end_time")
 _SAVED_POINTS = 1001
 # Of the samples, that the solver holds at its peak.
 _COPIES = 2
@@ -36,14 +38,16 @@ class Run(eqx.Module):
     """A simulated trajectory. Time is the first axis; samples after an early end are NaN.
 
     **Attributes:** `t`, `x`, `u` (the input after the actuator), `controller_state`, `signals`,
-    `outcome`, `reason`, `settling_time`, `end_time` and `loop`. `run[name]` gives any state,
-    input or signal by name.
+    `outcome`, `reason`, `settling_time`, `late_trend`, `late_error`, `end_time` and `loop`.
+    `run[name]` gives any state, input or signal by name.
     """
 
     samples: Snapshot
     outcome: Array
     reason: Array
     settling_time: Array
+    late_trend: Array
+    late_error: Array
     end_time: Array
     # Split, so that a run can pass through `jax.jit` whatever its loop holds.
     _arrays: PyTree
@@ -102,7 +106,10 @@ class Run(eqx.Module):
         verdict = outcome.name
         if outcome == Outcome.CONVERGED:
             verdict += f", within tolerance from t = {self.settling_time:.4g}"
-        elif reason != Reason.NONE:
+        elif outcome == Outcome.UNDECIDED:
+            trend = Trend(int(self.late_trend)).name.lower()
+            verdict += f", with the error {trend} and up to {self.late_error:.4g} in the last tenth"
+        else:
             verdict += f" at t = {self.end_time:.4g}: {reason.description}"
         names = self.samples.names
         return (
@@ -153,10 +160,10 @@ def simulate(
     *,
     t1: float,
     ts: Any = None,
-    tolerance: float = TOLERANCE,
+    tolerance: float | None = None,
     escape: float | None = None,
     rtol: float = RTOL,
-    atol: float = ATOL,
+    atol: float | None = None,
     solver: diffrax.AbstractSolver | None = None,
     max_steps: int | None = None,
     forward_mode: bool = False,
@@ -177,8 +184,6 @@ def simulate(
     """
     check_loop(loop)
     columns, row = _start_row(loop, x0)
-    if escape is None:
-        escape = default_escape(loop, columns, row[None])
     trial = make_trial(loop, columns, {}, t1=t1, tolerance=tolerance, escape=escape)
     accuracy = Accuracy.checked(rtol, atol, solver, max_steps)
     accuracy.check_attainable(jnp.result_type(float))
@@ -188,5 +193,5 @@ def simulate(
     report, samples = _solve_row(trial, accuracy, row, _saved_times(ts, trial.t1), forward_mode)
     leaves, tree = jax.tree.flatten((trial, accuracy, row))
     arrays, rest = eqx.partition(tuple(leaves), eqx.is_array)
-    verdict = (report[name] for name in ("outcome", "reason", "settling_time", "end_time"))
+    verdict = (report[name] for name in VERDICT)
     return Run(samples, *verdict, arrays, (rest, tree))  # type: ignore[call-arg]

@@ -15,17 +15,19 @@ from ..loop import ClosedLoop, Metric, TrialBatch, describe, loop_revision
 from ._memory import check_fits, metric_bytes
 from ._names import coordinate_name
 from ._plan import Plan, checked_metrics
-from ._results import check_metric_names, variables, versions
-from ._simulate import ATOL, RTOL, TOLERANCE
+from ._results import check_metric_names, settings, variables, versions
+from ._simulate import RTOL
 
 
 class Options(TypedDict, total=False):
     """The options that every batched verb takes.
 
-    - `tolerance`: the error norm that counts as converged. Default 1e-3.
-    - `escape`: the state norm that counts as diverged. By default, 1000 times the larger of 1
-      and the largest start.
-    - `rtol`, `atol`: the solver's tolerances. Defaults 1e-6 and 1e-8.
+    - `tolerance`: the error norm that counts as converged. By default, a thousandth of each
+      element's own scale, provided that none is growing or resting away from zero.
+    - `escape`: the state norm that counts as diverged, and stops the run. By default a run has
+      diverged if it blows up, or ends growing without bound.
+    - `rtol`, `atol`: the solver's tolerances. By default 1e-6, and for each number a hundredth of
+      `rtol` times the largest that it has been.
     - `solver`: a diffrax solver. By default Verner's sixth-order pair (Tsit5 for sampled loops,
       float32 and diffrax), with stiff runs moved to Rodas5P.
     - `max_steps`: a cap on each run's steps. By default a run goes on while it makes progress.
@@ -37,10 +39,10 @@ class Options(TypedDict, total=False):
     - `progress`: called now and then with the number of runs done, and the total.
     """
 
-    tolerance: float
+    tolerance: float | None
     escape: float | None
     rtol: float
-    atol: float
+    atol: float | None
     solver: diffrax.AbstractSolver | None
     max_steps: int | None
     engine: Engine
@@ -67,12 +69,10 @@ class Sweep:
             raise unknown("option", name, Options.__annotations__)
         get: Any = options.get
         self.plan, self.progress = plan, options.get("progress")
-        self.trial = plan.trial(
-            metrics, t1=t1, tolerance=get("tolerance", TOLERANCE), escape=get("escape")
-        )
+        self.trial = plan.trial(metrics, t1=t1, tolerance=get("tolerance"), escape=get("escape"))
         check_metric_names(metrics, [*plan.sizes, *map(coordinate_name, plan.starts.names)])
         self.accuracy = Accuracy.checked(
-            get("rtol", RTOL), get("atol", ATOL), get("solver"), get("max_steps")
+            get("rtol", RTOL), get("atol"), get("solver"), get("max_steps")
         )
         names = [field.name for field in dataclasses.fields(Execution)]
         self.execution = Execution(**{name: get(name) for name in names if name in options})
@@ -92,9 +92,7 @@ class Sweep:
             **self.plan.starts.record(),
             "varied": json.dumps([column.name for column in self.plan.columns]),
             "metrics": json.dumps(describe(self.trial.metrics)),
-            **{name: float(getattr(self.trial, name)) for name in ("t1", "tolerance", "escape")},
-            "rtol": float(self.accuracy.rtol),
-            "atol": float(self.accuracy.atol),
+            **settings(self.trial, self.accuracy),
             "solver": "default" if solver is None else type(solver).__name__,
             **({} if self._max_steps is None else {"max_steps": int(self._max_steps)}),
             "engine": "diffrax" if self.batch.path == "diffrax" else "lanes",
@@ -148,7 +146,8 @@ def sweep(
     - `options`: see `Options`.
 
     **Returns:** a dataset with a dimension for each path in `over`, and those of the starts. It
-    holds `outcome`, `reason`, `settling_time`, `end_time`, `steps` and each metric. The metrics
+    holds `outcome`, `reason`, `settling_time`, `late_trend`, `late_error`, `end_time`, `steps`
+    and each metric. The metrics
     of a run that diverged or failed are NaN.
     """
     plan = Plan(loop, starts, over)

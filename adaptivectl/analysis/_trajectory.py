@@ -13,10 +13,8 @@ from ..loop import ClosedLoop, Controller, Metric, describe
 from ..loop import metrics as library
 from ..loop._snapshot import named_parts
 from ._plan import check_loop, checked_metrics
-from ._results import check_metric_names, variables, versions
-from ._simulate import ATOL, RTOL, TOLERANCE, Run, simulate
-
-_VERDICT = ("outcome", "reason", "settling_time", "end_time")
+from ._results import check_metric_names, settings, variables, versions
+from ._simulate import RTOL, VERDICT, Run, simulate
 
 
 def _series(run: Run) -> dict[str, dict[str, Any]]:
@@ -46,7 +44,7 @@ def run_dataset(run: Run, metrics: Mapping[str, Metric] | None = None) -> xr.Dat
         for name, metric in checked_metrics({} if metrics is None else metrics).items()
     }
     check_metric_names(metrics, ())
-    report: dict[str, Any] = {name: np.array([getattr(run, name)]) for name in _VERDICT}
+    report: dict[str, Any] = {name: np.array([getattr(run, name)]) for name in VERDICT}
     measured = run.measure(metrics) if metrics else {}
     report["steps"] = np.zeros(1)
     report |= {"metrics": {name: np.array([value]) for name, value in measured.items()}}
@@ -62,8 +60,7 @@ def run_dataset(run: Run, metrics: Mapping[str, Metric] | None = None) -> xr.Dat
         "kind": "run",
         "loop": json.dumps(describe(run.loop)),
         "outputs": json.dumps(list(plant.output_names)),
-        **{name: float(getattr(trial, name)) for name in ("t1", "tolerance", "escape")},
-        **{name: float(getattr(accuracy, name)) for name in ("rtol", "atol")},
+        **settings(trial, accuracy),
         "versions": versions(),
     }
     return xr.Dataset(found, {"t": ("t", np.asarray(run.t), {"units": "s"})}, record)
@@ -102,10 +99,10 @@ def compare(
     t1: float,
     metrics: Mapping[str, Metric] | None = None,
     ts: Any = None,
-    tolerance: float = TOLERANCE,
+    tolerance: float | None = None,
     escape: float | None = None,
     rtol: float = RTOL,
-    atol: float = ATOL,
+    atol: float | None = None,
     solver: Any = None,
     max_steps: int | None = None,
 ) -> xr.Dataset:

@@ -2,11 +2,26 @@
 
 from ._backends import full_precision
 from ._batch import Batch, Engine, Execution, Precision, Progress
-from ._curves import Quintic, may_exceed
+from ._curves import Quintic, largest_size, may_exceed
+from ._dependence import is_affine
 from ._diffrax import solve
-from ._supervision import Accuracy, is_traced, positive_scalar
+from ._gauge import resolution
+from ._supervision import Accuracy, positive_scalar
 from ._switches import Watched
-from ._system import Ending, Reason, Span, System, choose, choose_lazily, greater, lesser
+from ._system import (
+    Ending,
+    Reason,
+    Sizes,
+    Span,
+    System,
+    choose,
+    choose_lazily,
+    frozen,
+    greater,
+    is_traced,
+    lesser,
+    random_shares,
+)
 from ._ties import postponed, timing_leaves
 
 __all__ = [
@@ -19,18 +34,24 @@ __all__ = [
     "Progress",
     "Quintic",
     "Reason",
+    "Sizes",
     "Span",
     "System",
     "Watched",
     "choose",
     "choose_lazily",
+    "frozen",
     "full_precision",
     "greater",
+    "is_affine",
     "is_traced",
+    "largest_size",
     "lesser",
     "may_exceed",
     "positive_scalar",
     "postponed",
+    "random_shares",
+    "resolution",
     "solve",
     "timing_leaves",
 ]

@@ -1,5 +1,6 @@
 """The three ways to run a block of rows: native code, lanes in XLA, and diffrax."""
 
+import dataclasses
 import functools
 import math
 import threading
@@ -132,7 +133,8 @@ def refilled_lanes(width: int, lanes: Lanes, rows: Array, count: Array) -> LaneR
     """Step `width` rows side by side, and give a lane the next row when its own is done."""
     capacity = len(rows)
     # With the lane axis last, each state's lanes are contiguous and XLA vectorises them.
-    across = functools.partial(jax.vmap, in_axes=-1, out_axes=-1)
+    lanes = dataclasses.replace(lanes, axis="lanes")
+    across = functools.partial(jax.vmap, in_axes=-1, out_axes=-1, axis_name=lanes.axis)
 
     def step(row: Array, lane: Any) -> Any:
         return choose(lanes.done(row, lane), lane, lanes.step(row, lane))

@@ -122,6 +122,21 @@ def _bump(fraction: Any) -> Any:
     return fraction * (fraction - 1 / 3) * (fraction - 2 / 3) * (fraction - 1)
 
 
+def bezier_handles(start: Array, early: Array, late: Array, end: Array) -> tuple[Array, Array]:
+    """The inner two Bezier points of the cubic through four evenly spaced values."""
+    early, late, whole = early - start, late - start, end - start
+    first = 3 * early - 1.5 * late + whole * (1 / 3)
+    return start + first, start + (3 * late - 1.5 * early - whole * (5 / 6))
+
+
+def largest_size(outline: Sequence[Array]) -> Array:
+    """The largest size of each element of the cubic that has these Bezier points."""
+    a, b, c, d = outline
+    cubic = _Cubic(a, 3 * (b - a), 3 * (a - 2 * b + c), d - a + 3 * (b - c))
+    upright = choose(b + c < 0, cubic.negated(), cubic)
+    return functools.reduce(greater, map(abs, (a, d, upright(upright.crest()))))
+
+
 def may_exceed(outline: Sequence[Array], level: Array | float) -> Array:
     """Whether any element of a signal with these values on a step's outline may pass `level`.
 

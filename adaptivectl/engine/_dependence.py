@@ -11,6 +11,8 @@ import jax.numpy as jnp
 from jax.extend import core
 from jaxtyping import PyTree
 
+from ._program import CALLS, Program
+
 
 class Trait(enum.Flag):
     """`MOVES`: it has a derivative. `JUMPS`: it lies behind a switch on something that does."""
@@ -24,7 +26,12 @@ class Trait(enum.Flag):
 _STAIRCASES = {"sign", "round", "floor", "ceil", "rem", "atan2", "call_hi_primitive"}
 # Equality holds only for an instant, and the order of pivots does not change a solution.
 _HARMLESS = {"eq", "ne", "is_finite", "lu"}
-_CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint"}
+_AFFINE = {
+    *("add", "add_any", "sub", "neg", "reduce_sum", "cumsum", "select_n", "custom_linear_solve"),
+    *("broadcast_in_dim", "concatenate", "convert_element_type", "copy", "copy_p", "pad", "rev"),
+    *("reshape", "slice", "split", "squeeze", "stack", "tile", "transpose", "unstack"),
+    *("dynamic_update_slice", "scatter", "scatter-add"),
+}
 
 
 def traits_of(function: Callable[..., PyTree], *args: PyTree) -> Callable[..., PyTree]:
@@ -64,7 +71,7 @@ def _propagate(jaxpr: Any, given: Sequence[Trait]) -> list[Trait]:
 def _results(equation: Any, inputs: list[Trait]) -> list[Trait]:
     name, trait = equation.primitive.name, _union(inputs)
     bodies = [getattr(body, "jaxpr", body) for body in core.jaxprs_in_params(equation.params)]
-    if name in _CALLS:
+    if name in CALLS:
         return _propagate(bodies[0], inputs)
     for body in bodies:  # in a loop or a branch, anything may reach anything
         trait |= _union(_propagate(body, [trait] * len(body.invars)))
@@ -72,3 +79,24 @@ def _results(equation: Any, inputs: list[Trait]) -> list[Trait]:
     if Trait.MOVES in trait and (discrete or name in _STAIRCASES):
         trait |= Trait.JUMPS
     return [_possible(variable, trait) for variable in equation.outvars]
+
+
+def is_affine(function: Callable[[PyTree], PyTree], argument: PyTree) -> bool:
+    """Whether the function's derivative is the same everywhere, to judge by its operations."""
+    program = Program(function, argument)
+    moving = set(range(len(jax.tree.leaves(argument))))
+    for operation in program.operations:
+        places = [place for place, number in enumerate(operation.inputs) if number in moving]
+        if places:
+            if not _keeps_affine(operation.name, places):
+                return False
+            moving.update(operation.outputs)
+    return True
+
+
+def _keeps_affine(name: str, places: list[int]) -> bool:
+    if name in ("mul", "dot_general"):
+        return len(places) == 1
+    if name in ("div", "gather", "dynamic_slice"):
+        return places == [0]
+    return name in _AFFINE

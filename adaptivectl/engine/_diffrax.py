@@ -1,7 +1,9 @@
 """The reference engine: `diffeqsolve`, taught about breaks, memory and tallies."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
+from operator import mul
 from typing import Any, NamedTuple
 
 import diffrax
@@ -10,13 +12,18 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
+from ._gauge import resolution
 from ._guard import Guarded
+from ._leg import Leg, Point, first_point
+from ._methods import Attempt, slopes_of
 from ._supervision import Accuracy, Watch
 from ._switches import refusing_jumps
-from ._system import Ending, Leg, Point, Reason, System, choose, first_point, greater, lesser
+from ._system import Reason, System, choose, frozen, lesser
 from ._ties import timing_leaves, untied
 
 _CHECKPOINTS = 128
+# The reference engine aims at a smaller share of the tolerances than lanes do.
+_STRICTNESS = 1.6
 
 
 class Solved(NamedTuple):
@@ -80,12 +87,12 @@ def _solve(system: System, accuracy: Accuracy, ts: Array | None, forward: bool) 
     # Tallies are left out of the saved points: they are wanted only at the end.
     saves = {"end": diffrax.SubSaveAt(t1=True)}
     if ts is not None:
-        saves["ts"] = diffrax.SubSaveAt(ts=ts, fn=lambda t, p, _: p._replace(tally=None))
+        saves["ts"] = diffrax.SubSaveAt(ts=ts, fn=lambda t, p, _: p[:2])
     adjoint = diffrax.RecursiveCheckpointAdjoint(checkpoints=_CHECKPOINTS)
     numbers = jax.lax.stop_gradient(dataclasses.replace(accuracy, solver=None))
     solution: Any = diffrax.diffeqsolve(
         diffrax.ODETerm(lambda t, p, _: p),  # unused: `_Stepper` makes a term for each leg
-        _Stepper(_inner_solver(accuracy, forward), unravel),
+        _Stepper(_inner_solver(accuracy, forward), numbers, unravel),
         t0=jnp.zeros_like(system.t1),
         t1=system.t1,
         dt0=None,
@@ -97,16 +104,17 @@ def _solve(system: System, accuracy: Accuracy, ts: Array | None, forward: bool) 
         max_steps=None,
         throw=False,
     )
-    t, (y, memory, tally) = jax.tree.map(lambda v: v[0], (solution.ts["end"], solution.ys["end"]))
-    watch = solution.controller_state.watch
-    report = system.report(Ending(t, unravel(y), memory, tally, watch.reason, watch.steps))
+    t, last = jax.tree.map(lambda v: v[0], (solution.ts["end"], solution.ys["end"]))
+    leg = Leg.starting_at(system, unravel, t, last.memory)
+    rate = frozen(leg).field(*frozen((t, last.y)))
+    report = system.report(leg.ending(numbers, t, last, rate, solution.controller_state))
     if ts is None:
         return Solved(report, None)
 
-    def sample(at: Array, saved: Point) -> PyTree:
+    def sample(at: Array, saved: tuple[Array, PyTree]) -> PyTree:
         # Unreached slots hold infinity, which must not reach the model or its gradient.
-        reached = jnp.isfinite(saved.y).all() & (at <= t)
-        y, memory, _ = choose(reached, saved, point._replace(tally=None))
+        reached = jnp.isfinite(saved[0]).all() & (at <= t)
+        y, memory = choose(reached, saved, point[:2])
         values = system.sample(at, unravel(y), memory)
         return jax.tree.map(lambda v: jnp.where(reached | (at == 0), v, jnp.nan), values)
 
@@ -115,19 +123,24 @@ def _solve(system: System, accuracy: Accuracy, ts: Array | None, forward: bool) 
 
 def _inner_solver(accuracy: Accuracy, forward: bool) -> diffrax.AbstractSolver:
     solver: Any = accuracy.solver or diffrax.Tsit5()
-    if isinstance(solver, diffrax.AbstractImplicitSolver):
-        # diffrax hands its tolerances to the root finder only of a solver that is not wrapped.
-        pid = diffrax.PIDController(accuracy.rtol, accuracy.atol)
-        unset = diffrax.Kvaerno3().root_finder.rtol
-        names = [n for n in ("rtol", "atol", "norm") if getattr(solver.root_finder, n) is unset]
-        solver = eqx.tree_at(
-            lambda s: [getattr(s.root_finder, name) for name in names],
-            solver,
-            [getattr(pid, name) for name in names],
-        )
     if forward and isinstance(solver, diffrax.AbstractRungeKutta):
         solver = eqx.tree_at(lambda s: s.scan_kind, solver, "lax", is_leaf=lambda v: v is None)
     return solver
+
+
+def _with_tolerances(solver: Any, rtol: Array, point: Point) -> Any:
+    """diffrax hands tolerances to the root finder only of a solver that is not wrapped."""
+    if not isinstance(solver, diffrax.AbstractImplicitSolver):
+        return solver
+    y, gauge = frozen((point.y, point.gauge))
+    given = {"rtol": rtol, "atol": gauge.blur(y) + 0.01 * rtol * abs(y), "norm": _Controller.norm}
+    unset = diffrax.Kvaerno3().root_finder.rtol
+    names = [name for name in given if getattr(solver.root_finder, name) is unset]
+    return eqx.tree_at(
+        lambda s: [getattr(s.root_finder, name) for name in names],
+        solver,
+        [given[name] for name in names],
+    )
 
 
 def _term(leg: Leg) -> diffrax.ODETerm:
@@ -145,13 +158,14 @@ class _Interpolation(diffrax.AbstractLocalInterpolation):
         # A saved time that is on a break, to rounding, shows what holds from the break on.
         crossed = t0 >= self.t1 * (1 - 4 * jnp.finfo(self.t1.dtype).eps)
         memory = choose(crossed, self.end.memory, self.memory)
-        return Point(self.inner.evaluate(t0), memory, self.end.tally)
+        return self.end._replace(y=self.inner.evaluate(t0), memory=memory)
 
 
 class _Stepper(diffrax.AbstractAdaptiveSolver):
     """Steps a `Point` with any diffrax solver. The system arrives as `args`."""
 
     solver: diffrax.AbstractSolver
+    accuracy: Accuracy
     unravel: Callable[[Array], PyTree] = eqx.field(static=True)
 
     term_structure = diffrax.AbstractTerm
@@ -175,40 +189,48 @@ class _Stepper(diffrax.AbstractAdaptiveSolver):
 
     def init(self, terms: Any, t0: Any, t1: Any, y0: Any, args: Any) -> Any:
         leg = Leg.starting_at(args, self.unravel, t0, y0.memory)
-        return self.solver.init(_term(leg), t0, t1, y0.y, None)
+        solver = _with_tolerances(self.solver, self.accuracy.rtol, y0)
+        return solver.init(_term(leg), t0, t1, y0.y, None)
 
     def step(
         self, terms: Any, t0: Any, t1: Any, y0: Any, args: Any, solver_state: Any, made_jump: Any
     ) -> Any:
         leg = Leg.starting_at(args, self.unravel, t0, y0.memory)
-        y1, error, info, solver_state, result = self.solver.step(
+        solver = _with_tolerances(self.solver, self.accuracy.rtol, y0)
+        y1, error, info, solver_state, result = solver.step(
             _term(leg), t0, t1, y0.y, None, solver_state, args.has_breaks
         )
         local = self.solver.interpolation_cls(t0=t0, t1=t1, **info)
-        end = leg.conclude(y0, t0, t1, y1, lambda f: local.evaluate(t0 + f * (t1 - t0)))
+
+        def dense(fraction: Any) -> Any:
+            return local.evaluate(t0 + fraction * (t1 - t0))
+
+        slopes, response = slopes_of(dense, y0.y, y1), functools.partial(mul, frozen(t1 - t0))
+        attempt = Attempt(y1, error, None, dense, slopes, response, None)
+        # Nothing outlasts a rejected step here, so a raised floor must serve this very one.
+        marks, gauge = leg.judge(self.accuracy, y0, t0, t1, attempt, lambda e: e > 1)
+        if isinstance(solver, diffrax.AbstractImplicitSolver):  # `response` overstates its own
+            gauge = gauge._replace(doubt=lesser(gauge.doubt, resolution(y1.dtype) * gauge.peak))
+        end = leg.conclude(y0._replace(gauge=gauge), t0, t1, attempt)
         dense_info = {"info": info, "memory": y0.memory, "end": end}
-        return end, error, dense_info, solver_state, result
-
-
-class _Control(NamedTuple):
-    pid: Any
-    step: Array
-    watch: Watch
+        judged = marks(gauge)
+        return (
+            end,
+            judged._replace(error=_STRICTNESS**2 * judged.error),
+            dense_info,
+            solver_state,
+            result,
+        )
 
 
 class _Controller(diffrax.AbstractAdaptiveStepSizeController):
-    """diffrax's step-size control, made to land on breaks and to stop when the watch says so."""
+    """The watch, as diffrax's step-size control. A step's `y_error` holds its `Marks`."""
 
     accuracy: Accuracy
     unravel: Callable[[Array], PyTree] = eqx.field(static=True)
 
-    @property
-    def _pid(self) -> Any:
-        return diffrax.PIDController(self.accuracy.rtol, self.accuracy.atol, pcoeff=0.3, icoeff=0.5)
-
-    rtol = property(lambda self: self._pid.rtol)
-    atol = property(lambda self: self._pid.atol)
-    norm = property(lambda self: self._pid.norm)
+    rtol = atol = property(lambda self: self.accuracy.rtol)
+    norm = staticmethod(diffrax.PIDController.norm)
 
     def wrap(self, direction: Any) -> "_Controller":
         return self
@@ -225,9 +247,8 @@ class _Controller(diffrax.AbstractAdaptiveStepSizeController):
         error_order: Any,
     ) -> Any:
         step = 1e-6 * jax.lax.stop_gradient(t1)
-        _, pid = self._pid.init(terms, t0, t1, y0.y, step, args, func, error_order)
-        watch = Watch.start(args.check(self.unravel(y0.y), y0.tally), t0.dtype)
-        return self._step_end(args, t0, step, y0), _Control(pid, step, watch)
+        watch = Watch.start(args.check(self.unravel(y0.y), y0.tally), step)
+        return self._step_end(args, t0, step, y0), watch
 
     def adapt_step_size(
         self,
@@ -240,34 +261,24 @@ class _Controller(diffrax.AbstractAdaptiveStepSizeController):
         error_order: Any,
         controller_state: Any,
     ) -> Any:
-        pid, last_step, watch = controller_state
-        tried, before, after, error = jax.lax.stop_gradient(
-            (t1 - t0, y0.y, y1_candidate.y, y_error)
-        )
-        horizon = jax.lax.stop_gradient(args.t1)
-        keep, _, step, _, pid, _ = self._pid.adapt_step_size(
-            jnp.zeros_like(tried), tried, before, after, None, error, error_order, pid
-        )
-        step = jnp.where(keep, step - tried, step)
-        step = jnp.where(jnp.isnan(step), 0.2 * tried, step)
-        step = jnp.where(keep, greater(step, last_step), step)
-
+        watch, marks = controller_state, frozen(y_error)
         running = watch.reason == Reason.NONE
-        keep = keep & running
+        keep = watch.accepts(marks) & running
         t, point = choose(keep, (t1, y1_candidate), (t0, y0))
-        updated, step = watch.after_step(
+        updated = watch.after_step(
             self.accuracy,
-            t=jax.lax.stop_gradient(t),
-            t1=horizon,
-            error=self.accuracy.mean_square(error, before, after),
-            next_step=step,
+            t=frozen(t),
+            t1=frozen(args.t1),
+            tried=frozen(t1 - t0),
+            marks=marks,
+            order=error_order,
             verdict=args.check(self.unravel(point.y), point.tally),
+            has_breaks=args.has_breaks,
         )
         watch = choose(running, updated, watch)
         results: Any = diffrax.RESULTS
         result = results.where(watch.reason == 0, results.successful, results.event_occurred)
-        t_next = self._step_end(args, t, step, point)
-        return keep, t, t_next, False, _Control(pid, step, watch), result
+        return keep, t, self._step_end(args, t, watch.step, point), False, watch, result
 
     def _step_end(self, system: System, t: Array, step: Array, point: Point) -> Array:
         return lesser(t + step, Leg.starting_at(system, self.unravel, t, point.memory).end)

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from ._system import Ending, Span, System, Wrapper, typical_size
+from ._system import Ending, Sizes, Span, System, Wrapper, random_shares, typical_size
 
 
 class Guarded(Wrapper):
@@ -55,6 +55,13 @@ class Guarded(Wrapper):
         tangent = self._push(lambda system, y, memory: system.field(at, y, memory), y, memory)
         return self.system.field(t, y[0], memory[0]), tangent
 
+    def scales(self, y: PyTree) -> PyTree:
+        scales = self.system.scales(y[0])
+        return None if scales is None else (scales, scales)
+
+    def fed_back(self, y: PyTree) -> PyTree:
+        return self.system.fed_back(y[0]), jax.tree.map(lambda _: False, y[1])
+
     def next_break(self, t: Array, memory: PyTree) -> Array:
         return self.system.next_break(t, memory[0])
 
@@ -72,16 +79,22 @@ class Guarded(Wrapper):
             t, y = span.at(fraction)
             return t, y[0]
 
-        return self.system.observe(tally, Span(span.t0, span.t1, at, span.memory[0]))
+        handles, sizes = [(t, y[0]) for t, y in span.handles], _primal_sizes(span.sizes)
+        return self.system.observe(tally, Span(*span[:2], at, span.memory[0], handles, sizes))
 
     def check(self, y: PyTree, tally: PyTree) -> Array:
         return self.system.check(y[0], tally)
 
     def report(self, ending: Ending) -> PyTree:
-        return self.system.report(ending._replace(y=ending.y[0], memory=ending.memory[0]))
+        own = {name: getattr(ending, name)[0] for name in ("y", "rate", "memory")}
+        return self.system.report(ending._replace(**own, sizes=_primal_sizes(ending.sizes)))
 
     def sample(self, t: Array, y: PyTree, memory: PyTree) -> PyTree:
         return self.system.sample(t, y[0], memory[0])
+
+
+def _primal_sizes(sizes: Sizes) -> Sizes:
+    return Sizes(sizes.peak[0], sizes.blur[0])
 
 
 def random_direction(tree: PyTree, chosen: PyTree = None) -> PyTree:
@@ -94,10 +107,8 @@ def random_direction(tree: PyTree, chosen: PyTree = None) -> PyTree:
     def direction(entry: Any, leaf: Any) -> Any:
         if entry is None:
             return None
-        shape = jnp.shape(leaf)
-        noise = random.uniform(0.5, 1, shape) * random.choice([-1, 1], shape)
         size = typical_size(leaf)
-        return size * jnp.asarray(noise, size.dtype)
+        return size * random_shares(random, size)
 
     entries = tree if chosen is None else chosen
     return jax.tree.map(direction, entries, tree, is_leaf=lambda v: v is None)

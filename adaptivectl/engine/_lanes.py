@@ -8,36 +8,17 @@ import diffrax
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PyTree
 
 from ..compiler import as_derivative, sparse, subroutine
+from ._gauge import mean_square
+from ._leg import Leg, Point, first_point
 from ._methods import Method, from_diffrax
 from ._rosenbrock import Rosenbrock
 from ._supervision import Accuracy, Watch
-from ._system import (
-    Ending,
-    Leg,
-    Point,
-    Reason,
-    System,
-    choose,
-    first_point,
-    greater,
-    lesser,
-    typical_size,
-)
+from ._system import Reason, System, choose, greater, lesser, typical_size
 from ._verner import VERNER
-
-# A PI controller: unlike a plain I controller it does not keep overshooting the stability
-# limit, where a settled loop spends most of its run. Gains are divided by the error order.
-_SAFETY = 0.93
-_GAIN_ON_ERROR = 0.9
-_GAIN_ON_LAST_ERROR = 0.25
-_LOG2_SHRINK, _LOG2_GROW = -2.5, 3.0
-# A far smaller error, as in the first few steps, says nothing about the trend.
-_LOG2_LEAST_LAST_ERROR = -10.0
 
 # Most runs end sooner than this, and are spared the test for stiffness.
 _STEPS_UNEXAMINED = 1000
@@ -61,8 +42,7 @@ class _Position(NamedTuple):
 class _Lane(NamedTuple):
     position: _Position
     tangents: _Position | None
-    step: Array
-    log_error: Array
+    tangent_peaks: Any
     stiff_steps: Array
     watch: Watch
 
@@ -85,6 +65,8 @@ class Lanes(eqx.Module):
     accuracy: Accuracy
     wrt: tuple[int, ...] = eqx.field(static=True)
     implicit: bool = eqx.field(static=True)
+    # The name of the axis along which XLA maps lanes, so that it can skip what none needs.
+    axis: str | None = eqx.field(static=True, default=None)
 
     @property
     def method(self) -> Method:
@@ -120,53 +102,78 @@ class Lanes(eqx.Module):
         finite = jnp.isfinite(point.y).all() & jnp.isfinite(rate).all()
         reason = jnp.where((reason == 0) & ~finite, jnp.int32(Reason.NAN), reason)
 
-        size, speed = (self.accuracy.mean_square(v, point.y, point.y) for v in (point.y, rate))
-        step = jnp.sqrt(greater(size, 1e4) / speed)  # the time to change by its own size
-        step = jnp.clip(step, 1e-12 * system.t1, 1e-3 * system.t1)
-        return _Lane(position, tangents, step, t, t, Watch.start(reason, t.dtype))
+        # The least time in which a number changes by its own size, if that is short.
+        pace = jnp.where(point.y == 0, 0, abs(rate) / abs(point.y)) * system.t1
+        step = system.t1 / lesser(greater(mean_square(pace) ** 0.5, 1e3), 1e6)
+        peaks = None if tangents is None else jnp.zeros_like(tangents.point.y)
+        return _Lane(position, tangents, peaks, t, Watch.start(reason, step))
 
     def step(self, row: Array, lane: _Lane) -> _Lane:
-        def advance(row: Array, position: _Position) -> tuple[_Position, Array, Array]:
+        def doubted(error: Array) -> Array:
+            again = lane.watch.missed & (error > 1)
+            return again if self.axis is None else jax.lax.psum(again * 1, self.axis) > 0
+
+        def advance(row: Array, position: _Position) -> tuple[_Position, Array, Any]:
             t, point, rate = position
             if not self.system.has_breaks:
                 t = jax.lax.stop_gradient(t)  # only a break can move with a parameter
-            leg = Leg.starting_at(self.system.bind(row), self._unravel, t, point.memory)
+            leg = self._leg(row, t, point)
             field = subroutine(leg.field)
             if self.system.has_breaks:
                 rate = field(t, point.y)
-            t_next = lesser(t + lane.step, leg.end)
+            t_next = lesser(t + lane.watch.step, leg.end)
             attempt = self.method.attempt(field, t, t_next - t, point.y, rate)
-            point = leg.conclude(point, t, t_next, attempt.y, attempt.dense, (rate, attempt.rate))
-            rate = rate if self.system.has_breaks else attempt.rate
-            return _Position(t_next, point, rate), attempt.error, attempt.stiff
+            marks, gauge = leg.judge(self.accuracy, point, t, t_next, attempt, doubted)
+            judged = marks(point.gauge), gauge, attempt.stiffness
+            point = leg.conclude(point, t, t_next, attempt)
+            return _Position(t_next, point, attempt.rate), attempt.error, judged
 
-        old = lane.position
-        (new, error, stiff), tangents = self._differentiate(advance, row, old, lane.tangents)
-        error = self.accuracy.mean_square(error, old.point.y, new.point.y)
+        old, system = lane.position, self.system.bind(row)
+        (new, _, judged), pushed = self._differentiate(advance, row, old, lane.tangents)
+        marks, gauge, stiffness = judged
+        if self.axis is not None:  # a run must not depend on its neighbours
+            gauge = choose(lane.watch.missed & (marks.error > 1), gauge, old.point.gauge)
+        tangents = peaks = None
         if lane.tangents is not None:
-            tangents, drift, _ = tangents
-            drift = jax.vmap(self.accuracy.mean_square)(
-                drift, lane.tangents.point.y, tangents.point.y
-            )
-            error = jnp.maximum(error, drift.max())
+            tangents, drift, _ = pushed
+            size = greater(abs(lane.tangents.point.y), abs(tangents.point.y))
+            peaks = greater(size, lane.tangent_peaks)
+            # A derivative is per relative change, so its state's size is one for it too.
+            tolerances = self._leg(row, old.t, old.point).tolerances(self.accuracy, old.point.y)
+            absolute = tolerances.absolute(greater(peaks, new.point.gauge.peak))
+            allowed = tolerances.rtol * size + absolute + old.point.gauge.floor
+            drift = jax.vmap(mean_square)(drift / allowed).max()
+            marks = marks._replace(error=jnp.maximum(marks.error, drift))
 
-        system, tried, accepted = self.system.bind(row), new.t - old.t, error <= 1
-        position, tangents = choose(accepted, (new, tangents), (old, lane.tangents))
-        step, log_error = self._next_step(lane, tried, error)
+        tried, accepted = new.t - old.t, lane.watch.accepts(marks)
+        position, tangents, peaks = choose(accepted, (new, tangents, peaks), lane[:3])
+        gauge = gauge._replace(peak=position.point.gauge.peak)
+        position = position._replace(point=position.point._replace(gauge=gauge))
         verdict = system.check(self._unravel(new.point.y), position.point.tally)
-        verdict = jnp.where(accepted, verdict, 0)
-        watch, step = lane.watch.after_step(
-            self.accuracy, t=position.t, t1=system.t1, error=error, next_step=step, verdict=verdict
+        watch = lane.watch.after_step(
+            self.accuracy,
+            t=position.t,
+            t1=system.t1,
+            tried=tried,
+            marks=marks,
+            order=self.method.error_order,
+            verdict=jnp.where(accepted, verdict, 0),
+            has_breaks=self.system.has_breaks,
         )
+        if stiffness is None:
+            return _Lane(position, tangents, peaks, lane.stiff_steps, watch)
 
         def count_stiff() -> Array:
-            weight = jnp.where(stiff, min(1.0, _STIFF_STATES / old.rate.size) ** 2, 0)
+            # In units of each number's own motion, so that no choice of units hides a fast mode.
+            unit = abs(new.point.y - old.point.y) + old.point.gauge.blur(old.point.y)
+            fast, limit = jax.vmap(mean_square)(stiffness * (tried / unit))
+            weight = jnp.where(fast > limit, min(1.0, _STIFF_STATES / old.rate.size) ** 2, 0)
             allowed = tried * (_STIFF_STEPS_FOR_WHOLE_RUN / system.t1)
             return greater(lane.stiff_steps + weight - allowed, 0.0)
 
         examined = lane.watch.steps >= _STEPS_UNEXAMINED
         stiff_steps = jax.lax.cond(examined, count_stiff, lambda: lane.stiff_steps)
-        return _Lane(position, tangents, step, log_error, stiff_steps, watch)
+        return _Lane(position, tangents, peaks, stiff_steps, watch)
 
     def done(self, row: Array, lane: _Lane) -> Array:
         arrived = lane.position.t >= self.system.bind(row).t1
@@ -174,9 +181,9 @@ class Lanes(eqx.Module):
 
     def result(self, row: Array, lane: _Lane) -> LaneResult:
         def report(row: Array, position: _Position) -> PyTree:
-            t, (y, memory, tally), _ = position
-            ending = Ending(t, self._unravel(y), memory, tally, lane.watch.reason, lane.watch.steps)
-            return self.system.bind(row).report(ending)
+            t, point, rate = position
+            leg = self._leg(row, t, point)
+            return leg.system.report(leg.ending(self.accuracy, t, point, rate, lane.watch))
 
         values, derivatives = self._differentiate(report, row, lane.position, lane.tangents)
         if self.wrt:
@@ -196,28 +203,12 @@ class Lanes(eqx.Module):
         shapes, _ = eqx.filter_eval_shape(_initial, self.system)
         return ravel_pytree(jax.tree.map(jnp.zeros_like, shapes))[1](y)
 
-    def _next_step(self, lane: _Lane, tried: Array, error: Array) -> tuple[Array, Array]:
-        accepted = error <= 1
-        log_error = _rough_log2(greater(1e-12, error))  # NaN gives a large number
-        per_order = 0.5 / self.method.error_order  # a half, because the error is squared
-        exponent = jnp.where(
-            accepted,
-            (_GAIN_ON_LAST_ERROR * lane.log_error - _GAIN_ON_ERROR * log_error) * per_order,
-            -log_error * per_order,
-        )
-        exponent = lesser(greater(exponent, _LOG2_SHRINK), _LOG2_GROW)
-        # Rounding in time can lengthen a tiny step, and must not undo its shrinking.
-        step = _SAFETY * lesser(tried, lane.step) * _rough_exp2(exponent)
-        if self.system.has_breaks:
-            # A step cut short by a break says little about the next one.
-            cut_short = accepted & (tried < 0.99 * lane.step)
-            step = jnp.where(cut_short, greater(step, lane.step), step)
-        return step, jnp.where(accepted, greater(log_error, _LOG2_LEAST_LAST_ERROR), lane.log_error)
+    def _leg(self, row: Array, t: Array, point: Point) -> Leg:
+        return Leg.starting_at(self.system.bind(row), self._unravel, t, point.memory)
 
     def _scale(self, row: Array) -> Array:
         """Derivatives are taken per relative change, so that their tolerance has no units."""
-        values = jnp.stack([row[column] for column in self.wrt])
-        return jnp.where(values == 0, 1, typical_size(values))
+        return typical_size(jnp.stack([row[column] for column in self.wrt]))
 
     def _differentiate(
         self, function: Callable[[Array, Any], Any], row: Array, position: Any, tangents: Any
@@ -233,24 +224,3 @@ class Lanes(eqx.Module):
 @eqx.filter_jit  # so that the many calls for its shapes trace it once
 def _initial(system: System) -> tuple[PyTree, PyTree]:
     return system.initial()
-
-
-def _float_format(x: Array) -> tuple[int, float, Any]:
-    """How many bits come before the mantissa, a number whose mantissa is the exponent's bias in
-    fixed point, and the unsigned type of the same size.
-    """
-    limits = jnp.finfo(x.dtype)
-    leading = limits.bits - limits.nmant
-    return leading, 2.0**leading + limits.maxexp - 1, jnp.dtype(f"uint{limits.bits}")
-
-
-def _rough_log2(x: Array) -> Array:
-    """Read in fixed point, a float is a piecewise linear logarithm: enough for a step size."""
-    leading, offset, unsigned = _float_format(x)
-    exponent = np.array(2**leading, x.dtype).view(unsigned)
-    return ((x.view(unsigned) >> leading) | exponent).view(x.dtype) - offset
-
-
-def _rough_exp2(x: Array) -> Array:
-    leading, offset, unsigned = _float_format(x)
-    return ((x + offset).view(unsigned) << leading).view(x.dtype)

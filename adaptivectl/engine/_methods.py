@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from operator import mul
 from typing import Any, NamedTuple, Protocol
 
 import diffrax
@@ -9,6 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
+
+from ._curves import bezier_handles
+from ._system import frozen
 
 Field = Callable[[Array, Array], Array]
 
@@ -18,13 +22,25 @@ _STIFF_STEP = 2.0
 
 
 class Attempt(NamedTuple):
-    """A step that error control has yet to accept."""
+    """A step that error control has yet to accept.
+
+    `slopes` are those of `dense` at its two ends, and `response` gives the change in `y` for one
+    in the rates. Stability held the step back if the first row of `stiffness` is the larger.
+    """
 
     y: Array
     error: Array
-    rate: Array
+    rate: Any
     dense: Callable[[Any], Array]
-    stiff: Array
+    slopes: tuple[Array, Array]
+    response: Callable[[Array], Array]
+    stiffness: Array | None
+
+
+def slopes_of(dense: Callable[[Any], Array], y0: Array, y1: Array) -> tuple[Array, Array]:
+    """The slopes at a step's ends, where its rates are unknown or, being stiff, mislead."""
+    early, late = bezier_handles(y0, dense(1 / 3), dense(2 / 3), y1)
+    return 3 * (early - y0), 3 * (y1 - late)
 
 
 class Method(Protocol):
@@ -71,9 +87,10 @@ class RungeKutta(NamedTuple):
         # out from the rates, which are kept in any case.
         before, last = (np.pad(row, (0, len(rates) - len(row))) for row in self.stages[-2:])
         gap = combine(last - before, rates)
-        stiff = jnp.sum((rates[-1] - rates[-2]) ** 2) > _STIFF_STEP**2 * jnp.sum(gap**2)
+        stiffness = jnp.stack([rates[-1] - rates[-2], _STIFF_STEP * gap])
         error = combine(self.error_weights, rates, scale=step)
-        return Attempt(stage, error, rates[-1], dense, stiff)
+        slopes, response = (step * rate, step * rates[-1]), functools.partial(mul, frozen(step))
+        return Attempt(stage, error, rates[-1], dense, slopes, response, stiffness)
 
 
 @functools.cache

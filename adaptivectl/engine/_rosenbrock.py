@@ -13,6 +13,7 @@ from jaxtyping import Array
 
 from ..compiler import sparse
 from ._methods import Attempt, Field, combine
+from ._system import frozen
 
 # fmt: off
 _GAMMA = 0.21193756319429014
@@ -50,6 +51,8 @@ _INTERPOLANT = (
 )
 # fmt: on
 
+_WIPED_SHARE = 0.02
+
 
 class Rosenbrock(eqx.Module):
     """Rodas5P, with the exact Jacobian from autodiff at every step."""
@@ -71,11 +74,20 @@ class Rosenbrock(eqx.Module):
             increments.append(inverse @ (forcing + per_step * combine(couplings, increments)))
         y1 = stage + increments[-1]
 
+        first, second, third = (combine(row, increments) for row in _INTERPOLANT)
+
         def dense(f: Any) -> Array:
-            first, second, third = (combine(row, increments) for row in _INTERPOLANT)
             return y + f * (y1 - y + (1 - f) * (first + f * (second + f * third)))
 
-        return Attempt(y1, increments[-1], field(t + step, y1), dense, jnp.bool_(False))
+        def response(change: Array) -> Array:
+            return frozen(inverse) @ change * (1 / _GAMMA)
+
+        # A long step wipes out a fast mode, even a growing one, and the usual estimate does not
+        # notice. The mode shows as the gap between the interpolant's first slope and the true one.
+        slopes = y1 - y + first, y1 - y - (first + second + third)
+        wiped = _WIPED_SHARE * per_step * (inverse @ (slopes[0] - step * rate))
+        error = jnp.where(abs(wiped) > abs(increments[-1]), wiped, increments[-1])
+        return Attempt(y1, error, field(t + step, y1), dense, slopes, response, None)
 
 
 def _slopes(field: Field, t: Array, y: Array) -> tuple[Array, Array]:

@@ -7,13 +7,22 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PyTree
+from jaxtyping import Array
 
 from .._errors import InputError, positive_number, whole_number
-from ._system import Reason, choose, greater, lesser
+from ._system import Reason, choose, greater, is_traced, lesser
 
 # No step is longer than this share of the run, so that a loop at rest still gets looked at.
-_LONGEST_STEP = 1 / 32
+LONGEST_STEP = 1 / 32
+
+# A PI controller: unlike a plain I controller it does not keep overshooting the stability
+# limit, where a settled loop spends most of its run. Gains are divided by the error order.
+_SAFETY = 0.93
+_GAIN_ON_ERROR = 0.9
+_GAIN_ON_LAST_ERROR = 0.25
+_LOG2_SHRINK, _LOG2_GROW = -2.5, 3.0
+# A far smaller error, as in the first few steps, says nothing about the trend.
+_LOG2_LEAST_LAST_ERROR = -10.0
 
 # Without `max_steps`, a run may take this many steps, plus the second figure in proportion to
 # how far it has come. So a long run goes on, and one that would never end stops early.
@@ -27,13 +36,8 @@ _MOST_STEPS = 2**31 - 1
 _DEBT_PAID_BY_WHOLE_RUN = 1e5
 _DEBT_LIMIT = 2000
 _PROBE_SHARE = 1 / 16
-_SMOOTH_ERROR = 4e-3
+_SMOOTH_ERROR = 1e-2
 _DEBT_FOR_SMOOTH_PROBE, _DEBT_FOR_SHORT_PROBE, _DEBT_FOR_ROUGH_PROBE = -16.0, 20.0, 60.0
-
-
-def is_traced(tree: PyTree) -> bool:
-    """Whether JAX is tracing any of `tree`, so that its values cannot be checked."""
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
 def positive_scalar(name: str, value: Any, *, finite: bool = True) -> Any:
@@ -44,7 +48,7 @@ def positive_scalar(name: str, value: Any, *, finite: bool = True) -> Any:
 
 
 class Accuracy(eqx.Module):
-    """Tolerances, solver and step budget. No solver means that the engine chooses."""
+    """Tolerances, solver and step budget. The engine chooses an `atol` or a solver that is None."""
 
     rtol: Any
     atol: Any
@@ -59,16 +63,16 @@ class Accuracy(eqx.Module):
                 f"solver is {solver!r}. Give a diffrax solver that estimates its error, "
                 "such as diffrax.Tsit5() or diffrax.Kvaerno5()."
             )
+        if solver is not None and solver.term_structure is not diffrax.AbstractTerm:
+            raise InputError(
+                f"solver is {type(solver).__name__}, which needs the equations split into parts. "
+                "Give one for a plain ODE, such as diffrax.Tsit5() or diffrax.Kvaerno5()."
+            )
         budget = (_FREE_STEPS, _STEPS_FOR_WHOLE_RUN)
         if max_steps is not None:
             budget = (min(whole_number("max_steps", max_steps), _MOST_STEPS), 0.0)
-        rtol, atol = positive_scalar("rtol", rtol), positive_scalar("atol", atol)
-        return cls(rtol, atol, solver, *np.array(budget))
-
-    def mean_square(self, change: Array, y0: Array, y1: Array) -> Array:
-        """The squared size of a change, in tolerances."""
-        allowed = self.atol + self.rtol * greater(jnp.abs(y0), jnp.abs(y1))
-        return jnp.sum((change / allowed) ** 2) * (1 / change.size)
+        atol = None if atol is None else positive_scalar("atol", atol)
+        return cls(positive_scalar("rtol", rtol), atol, solver, *np.array(budget))
 
     def check_attainable(self, dtype: Any) -> None:
         least = 4 * float(np.finfo(dtype).eps)
@@ -79,20 +83,43 @@ class Accuracy(eqx.Module):
             )
 
 
-class Watch(NamedTuple):
-    """What is kept of a run's past steps, to tell whether it is getting anywhere.
-
-    `held_step` is the step to go back to after a probe, and zero at other times.
+class Marks(NamedTuple):
+    """How a step did. It passes if neither its mean square `error` nor its `crowding`, its length
+    over the longest that hides nothing, is above 1. `roughness` is its error near a switch, with
+    no allowance made for that.
     """
 
+    error: Array
+    crowding: Array
+    roughness: Array
+
+
+class Watch(NamedTuple):
+    """What is kept of a run's past steps, to choose the next and to tell if it is getting anywhere.
+
+    `step` is the one to try next. `held_step` is the one to go back to after a probe, and zero at
+    other times. `missed` says that the last step's error was too large.
+    """
+
+    step: Array
+    log_error: Array
+    missed: Array
     steps: Array
     debt: Array
     held_step: Array
     reason: Array
 
     @classmethod
-    def start(cls, reason: Array, dtype: Any) -> "Watch":
-        return cls(jnp.int32(0), jnp.zeros((), dtype), jnp.zeros((), dtype), reason)
+    def start(cls, reason: Array, step: Array) -> "Watch":
+        zero = jnp.zeros_like(step)
+        return cls(step, zero, jnp.bool_(False), jnp.int32(0), zero, zero, reason)
+
+    def accepts(self, marks: Marks) -> Array:
+        return (marks.error <= 1) & (self._crowding(marks) <= 1)
+
+    def _crowding(self, marks: Marks) -> Array:
+        """A probe for chattering must not be steered round the switch."""
+        return jnp.where(self.held_step > 0, 0, marks.crowding)
 
     def after_step(
         self,
@@ -100,17 +127,48 @@ class Watch(NamedTuple):
         *,
         t: Array,
         t1: Array,
-        error: Array,
-        next_step: Array,
+        tried: Array,
+        marks: Marks,
+        order: float,
         verdict: Array,
-    ) -> tuple["Watch", Array]:
-        """The watch once a step has been tried, and the step to try next.
+        has_breaks: bool,
+    ) -> "Watch":
+        """The watch once a step has been tried.
 
-        **Arguments:** `t`, the time reached; `error`, the step's mean square error; `next_step`,
-        what error control proposes; `verdict`, the system's own check of an accepted step.
+        **Arguments:** `t`, the time reached; `tried`, the step's length; `order`, that of its
+        error; `verdict`, the system's own check of an accepted step.
         """
+        error, _, roughness = marks
+        log_error = _rough_log2(greater(1e-12, error))  # NaN gives a large number
+        per_order = 0.5 / order  # a half, because the error is squared
+        exponent = jnp.where(
+            error <= 1,
+            (_GAIN_ON_LAST_ERROR * self.log_error - _GAIN_ON_ERROR * log_error) * per_order,
+            -log_error * per_order,
+        )
+        exponent = lesser(greater(exponent, _LOG2_SHRINK), _LOG2_GROW)
+        # Rounding in time can lengthen a tiny step, and must not undo its shrinking.
+        length = _SAFETY * lesser(tried, self.step)
+        step = length * _rough_exp2(exponent)
+        accepted, crowding = self.accepts(marks), self._crowding(marks)
+        step = jnp.where(step * crowding > length, length / crowding, step)
+        if has_breaks:  # a step cut short by a break says little about the next one
+            step = jnp.where(accepted & (tried < 0.99 * self.step), greater(step, self.step), step)
+        log_error = jnp.where(accepted, greater(log_error, _LOG2_LEAST_LAST_ERROR), self.log_error)
+        proposed = self._replace(step=step, log_error=log_error, missed=~(error <= 1))
+        return proposed._supervised(accuracy, t, t1, error, roughness, verdict)
+
+    def _supervised(
+        self,
+        accuracy: Accuracy,
+        t: Array,
+        t1: Array,
+        error: Array,
+        roughness: Array,
+        verdict: Array,
+    ) -> "Watch":
         steps = self.steps + 1
-        next_step = lesser(next_step, _LONGEST_STEP * t1)
+        next_step = lesser(self.step, LONGEST_STEP * t1)
         debt = greater(self.debt + 1 - next_step * (_DEBT_PAID_BY_WHOLE_RUN / t1), 0.0)
         limits = jnp.finfo(t.dtype)
         shortest = 2 * limits.eps * t + limits.eps**4 * t1
@@ -119,12 +177,13 @@ class Watch(NamedTuple):
             accuracy.steps_for_whole_run / t1
         )
 
-        def examine() -> tuple[Watch, Array]:
+        def examine() -> tuple[Array, ...]:
             probing = self.held_step > 0
             # Closing in on a lone switch takes a run of rough steps too, but ever shorter ones.
             closing_in = next_step < _PROBE_SHARE * self.held_step
             change = jnp.where(closing_in, _DEBT_FOR_SHORT_PROBE, _DEBT_FOR_ROUGH_PROBE)
-            change = jnp.where(error < _SMOOTH_ERROR**2, _DEBT_FOR_SMOOTH_PROBE, change)
+            smooth = (error < jnp.inf) & (roughness < _SMOOTH_ERROR**2)
+            change = jnp.where(smooth, _DEBT_FOR_SMOOTH_PROBE, change)
             owed = jnp.where(probing, self.debt + change, debt)
             held = jnp.where(probing, self.held_step, jnp.where(debt > _DEBT_LIMIT, next_step, 0))
             probe = greater(_PROBE_SHARE * held, 4 * shortest)
@@ -139,8 +198,30 @@ class Watch(NamedTuple):
                 (spent, Reason.STEP_LIMIT),
             ):
                 reason = jnp.where(applies & (reason == 0) & (t < t1), jnp.int32(cause), reason)
-            return Watch(steps, owed, held, reason), step
+            return step, owed, held, reason
 
         unusual = stuck | spent | (debt > _DEBT_LIMIT) | (self.held_step > 0)
-        usual = Watch(steps, debt, self.held_step, verdict), next_step
-        return jax.lax.cond(unusual, examine, lambda: usual)
+        usual = next_step, debt, self.held_step, verdict
+        step, debt, held, reason = jax.lax.cond(unusual, examine, lambda: usual)
+        return self._replace(step=step, steps=steps, debt=debt, held_step=held, reason=reason)
+
+
+def _float_format(x: Array) -> tuple[int, float, Any]:
+    """How many bits come before the mantissa, a number whose mantissa is the exponent's bias in
+    fixed point, and the unsigned type of the same size.
+    """
+    limits = jnp.finfo(x.dtype)
+    leading = limits.bits - limits.nmant
+    return leading, 2.0**leading + limits.maxexp - 1, jnp.dtype(f"uint{limits.bits}")
+
+
+def _rough_log2(x: Array) -> Array:
+    """Read in fixed point, a float is a piecewise linear logarithm: enough for a step size."""
+    leading, offset, unsigned = _float_format(x)
+    exponent = np.array(2**leading, x.dtype).view(unsigned)
+    return ((x.view(unsigned) >> leading) | exponent).view(x.dtype) - offset
+
+
+def _rough_exp2(x: Array) -> Array:
+    leading, offset, unsigned = _float_format(x)
+    return ((x + offset).view(unsigned) << leading).view(x.dtype)

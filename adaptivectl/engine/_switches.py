@@ -161,6 +161,12 @@ class Watched(Wrapper):
     def field(self, t: Array, y: PyTree, memory: PyTree) -> PyTree:
         return self.system.field(t, y, memory)
 
+    def scales(self, y: PyTree) -> PyTree:
+        return self.system.scales(y)
+
+    def fed_back(self, y: PyTree) -> PyTree:
+        return self.system.fed_back(y)
+
     def next_break(self, t: Array, memory: PyTree) -> Array:
         return self.system.next_break(t, memory)
 

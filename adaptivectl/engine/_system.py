@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax.flatten_util import ravel_pytree
+import numpy as np
 from jaxtyping import Array, PyTree
 
 Tree = TypeVar("Tree")
@@ -33,7 +33,7 @@ class Reason(enum.IntEnum):
 
 _DESCRIPTIONS = {
     Reason.NONE: "the run reached t1",
-    Reason.ESCAPED: "the plant's state norm passed `escape`",
+    Reason.ESCAPED: "the state grew without bound, or its norm passed `escape`",
     Reason.LIMIT: "the plant broke a limit that it declares",
     Reason.NAN: "the model gave NaN or infinity; check its roots, logarithms and divisions",
     Reason.STEP_TOO_SMALL: "the step shrank to nothing, as it does at a singularity",
@@ -45,27 +45,39 @@ _DESCRIPTIONS = {
 }
 
 
+class Sizes(NamedTuple):
+    """For each number in `y`: its `peak` size, which is zero until it moves, and its `blur`, the
+    change in it that the solver cannot tell from none.
+    """
+
+    peak: PyTree
+    blur: PyTree
+
+
 class Span(NamedTuple):
     """One accepted step. `at(fraction)` gives the time and the state within it.
 
-    `handles` are the inner two Bezier points of the step, if they are known. With its ends they
-    outline the path, and they cost far less than points on it.
+    `handles` are the inner two Bezier points of the step. With its ends they outline the path,
+    and they cost far less than points on it.
     """
 
     t0: Array
     t1: Array
     at: Callable[[Array | float], tuple[Array, PyTree]]
     memory: PyTree
-    handles: Sequence[tuple[Array, PyTree]] | None = None
+    handles: Sequence[tuple[Array, PyTree]]
+    sizes: Sizes
 
 
 class Ending(NamedTuple):
-    """Where a run stopped."""
+    """Where a run stopped, and the `rate` of `y` there."""
 
     t: Array
     y: PyTree
+    rate: PyTree
     memory: PyTree
     tally: PyTree
+    sizes: Sizes
     reason: Array
     steps: Array
 
@@ -101,6 +113,14 @@ class System(eqx.Module):
     @abc.abstractmethod
     def field(self, t: Array, y: PyTree, memory: PyTree) -> PyTree:
         """The rate of `y`."""
+
+    @abc.abstractmethod
+    def scales(self, y: PyTree) -> PyTree:
+        """The size declared for each number in `y`, or zero. None if there are none."""
+
+    @abc.abstractmethod
+    def fed_back(self, y: PyTree) -> PyTree:
+        """For each leaf of `y`, whether it is part of the motion, and not a record of it."""
 
     @abc.abstractmethod
     def next_break(self, t: Array, memory: PyTree) -> Array:
@@ -145,79 +165,6 @@ class Wrapper(System):
         return self.system.has_breaks
 
 
-class Point(NamedTuple):
-    """A system's whole state at one time, with `y` as a flat vector."""
-
-    y: Array
-    memory: PyTree
-    tally: PyTree
-
-
-class Leg(NamedTuple):
-    """A system between two breaks, as a smooth ODE on a flat vector. Both engines step this."""
-
-    system: System
-    unravel: Callable[[Array], PyTree]
-    memory: PyTree
-    end: Array
-
-    @classmethod
-    def starting_at(cls, system: System, unravel: Any, t: Array, memory: PyTree) -> "Leg":
-        if not system.has_breaks:
-            return cls(system, unravel, memory, system.t1)
-        return cls(system, unravel, memory, lesser(system.next_break(t, memory), system.t1))
-
-    def inside(self, t: Array) -> Array:
-        """`t`, held just short of the break so that no stage sees what lies beyond it."""
-        if not self.system.has_breaks:
-            return t
-        return lesser(t, self.end * (1 - jnp.finfo(self.end.dtype).eps))
-
-    def field(self, t: Array, y: Array) -> Array:
-        return ravel_pytree(self.system.field(self.inside(t), self.unravel(y), self.memory))[0]
-
-    def conclude(
-        self,
-        point: Point,
-        t0: Array,
-        t1: Array,
-        y1: Array,
-        dense: Callable[[Any], Array],
-        rates: tuple[Array, Array] | None = None,
-    ) -> Point:
-        """The point after a step from `t0` to `t1`, whose states `dense` interpolates.
-
-        The `rates` at its two ends, if known, give the step its handles.
-        """
-
-        def at(fraction: Array | float) -> tuple[Array, PyTree]:
-            if isinstance(fraction, float) and fraction in (0, 1):
-                t, y = (t1, y1) if fraction else (t0, point.y)
-            else:
-                t, y = t0 + fraction * (t1 - t0), dense(fraction)
-            return self.inside(t), self.unravel(y)
-
-        handles = None
-        if rates is not None:
-            early, late = (fraction * (t1 - t0) for fraction in (1 / 3, 2 / 3))
-            handles = (
-                (t0 + early, self.unravel(point.y + early * rates[0])),
-                (t0 + late, self.unravel(y1 - early * rates[1])),
-            )
-        tally = self.system.observe(point.tally, Span(t0, t1, at, self.memory, handles))
-        if not self.system.has_breaks:
-            return Point(y1, self.memory, tally)
-        y, memory = self.system.cross_break(t1, self.unravel(y1), self.memory)
-        return Point(ravel_pytree(y)[0], memory, tally)
-
-
-def first_point(system: System) -> tuple[Point, Callable[[Array], PyTree]]:
-    """The point at time 0, and the function that restores the structure of its `y`."""
-    y, memory = system.initial()
-    flat, unravel = ravel_pytree(y)
-    return Point(flat, memory, system.start_tally(y, memory)), unravel
-
-
 def lesser(a: Array, b: Array | float) -> Array:
     """Unlike `minimum`, it is one instruction and splits no gradient at a tie."""
     return jnp.where(a < b, a, b)
@@ -238,6 +185,24 @@ def choose_lazily(condition: Array, yes: Tree, no: Tree) -> Tree:
     return jax.lax.cond(condition, lambda: yes, lambda: no)
 
 
-def typical_size(number: Array) -> Array:
-    """What a change in a parameter is measured against: its size, unless that is near zero."""
-    return greater(jnp.abs(jax.lax.stop_gradient(number)), 1e-2)
+def frozen(tree: Tree) -> Tree:
+    """`tree`, whose arrays have no derivative."""
+    return jax.tree.map(lambda v: jax.lax.stop_gradient(v) if is_traced(v) else v, tree)
+
+
+def is_traced(tree: PyTree) -> bool:
+    """Whether JAX is tracing any of `tree`, so that its values cannot be checked."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def typical_size(number: Array, otherwise: Array | float = 1.0) -> Array:
+    """What a change in a parameter is measured against: its size, unless it has none."""
+    size = jnp.abs(jax.lax.stop_gradient(number))
+    return jnp.where(size > 0, size, otherwise)
+
+
+def random_shares(random: np.random.Generator, like: Any) -> np.ndarray:
+    """Numbers of either sign, from a half to one in size, with the shape and type of `like`."""
+    shape = jnp.shape(like)
+    shares = random.uniform(0.5, 1, shape) * random.choice([-1, 1], shape)
+    return np.asarray(shares, jnp.result_type(like))

@@ -12,7 +12,7 @@ from jax.flatten_util import ravel_pytree
 from jax.interpreters.partial_eval import dce_jaxpr
 from jaxtyping import Array, PyTree
 
-from ._system import System, typical_size
+from ._system import System, frozen, typical_size
 
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
 
@@ -36,11 +36,11 @@ def timing_leaves(system: System) -> PyTree:
     return jax.tree.unflatten(tree, marks)
 
 
-def postponed(times: Array) -> Array:
+def postponed(times: Array, t1: Array) -> Array:
     """Each number along the last axis, raised by its own tiny share."""
     least = 1e-8 + 2**14 * float(jnp.finfo(times.dtype).eps)
     shares = least * (1 + np.arange(times.shape[-1]) * _GOLDEN_RATIO % 1)
-    return times + shares.astype(times.dtype) * typical_size(times)
+    return times + shares.astype(times.dtype) * typical_size(times, 0.01 * frozen(t1))
 
 
 def untied(system: System, chosen: PyTree) -> System:
@@ -48,4 +48,4 @@ def untied(system: System, chosen: PyTree) -> System:
     marks = jax.tree.map(lambda _, entry: entry is not None, system, chosen)
     times, rest = eqx.partition(system, marks)
     flat, unravel = ravel_pytree(times)
-    return eqx.combine(unravel(postponed(flat)), rest)
+    return eqx.combine(unravel(postponed(flat, system.t1)), rest)

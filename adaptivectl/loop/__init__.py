@@ -4,6 +4,7 @@ from ..engine import is_traced
 from ._angles import has_angles, wrapped
 from ._closed_loop import ClosedLoop
 from ._controller import Action, Controller
+from ._course import Trend
 from ._digest import digest
 from ._dynamics import Dynamics, State
 from ._hardware import Hardware
@@ -15,7 +16,8 @@ from ._part import NonNegative, Part, Positive, Real, check_shape, describe
 from ._plant import Plant, state_scales
 from ._revision import loop_revision, revision, snapshot_shapes, unedited
 from ._snapshot import Snapshot
-from ._trial import Column, Outcome, Trial
+from ._trial import Column, Trial
+from ._verdict import Outcome
 from .metrics import Metric
 from .waveforms import Waveform
 
@@ -36,6 +38,7 @@ __all__ = [
     "Real",
     "Snapshot",
     "State",
+    "Trend",
     "Trial",
     "TrialBatch",
     "Waveform",

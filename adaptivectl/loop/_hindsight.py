@@ -12,6 +12,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PyTree
 
 from ..engine import Accuracy, Batch, Ending, Execution, Progress, Reason, solve
+from ._revision import snapshot_shapes
 from ._step_metrics import Timed
 from ._trial import Trial
 
@@ -41,7 +42,9 @@ def _hindsight_shapes(trial: Trial) -> dict[str, PyTree]:
     parts = jax.tree.leaves(trial.metrics, is_leaf=lambda part: isinstance(part, Timed))
     if not any(isinstance(part, Timed) for part in parts):  # which spares the rest a trace
         return {}
-    return eqx.filter_eval_shape(_first_hindsight, trial.metrics, trial.loop.shapes())
+    return eqx.filter_eval_shape(
+        _first_hindsight, trial.metrics, snapshot_shapes(trial.loop, trial.revision)
+    )
 
 
 @eqx.filter_jit

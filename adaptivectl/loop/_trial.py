@@ -1,9 +1,8 @@
 """A run of a loop, with its verdict and metrics, as a system for the engines."""
 
 import dataclasses
-import enum
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple, Self
 
 import equinox as eqx
@@ -13,31 +12,16 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PyTree
 
-from ..engine import Ending, Quintic, Reason, Span, System, choose_lazily, greater, may_exceed
+from ..engine import Ending, Sizes, Span, System
 from ._closed_loop import ClosedLoop
 from ._dynamics import Dynamics, Held, State
-from ._metric import Crossing, Interval, Metric
+from ._metric import Interval, Metric
 from ._parameters import replaced
+from ._plant import state_scales
 from ._revision import revision
 from ._snapshot import Snapshot
+from ._verdict import Record, Verdict, blurred
 from .waveforms import earliest
-
-_SETTLED_BY = 0.9
-
-
-class Outcome(enum.IntEnum):
-    """How a run ended.
-
-    - `CONVERGED`: the error's norm stayed within `tolerance` for the last tenth of the run.
-    - `DIVERGED`: the plant's state norm passed `escape`, or the plant broke one of its limits.
-    - `UNDECIDED`: neither. A limit cycle, another equilibrium, or too short a run.
-    - `FAILED`: the solver gave up or met NaN. The `Reason` says which.
-    """
-
-    CONVERGED = 0
-    DIVERGED = 1
-    UNDECIDED = 2
-    FAILED = 3
 
 
 class Column(NamedTuple):
@@ -64,19 +48,15 @@ class _Flow(NamedTuple):
 
 
 class _Tally(NamedTuple):
-    """The error was last outside the tolerance at the end of a step, or within `crossing`."""
-
-    last_outside: Array
-    crossing: Crossing
-    least_margin: Array
+    verdict: Record
     metrics: dict[str, PyTree]
 
 
 class Trial(System):
     """A loop run to `t1`. A row fills in `columns`; all else is the loop's own or its default.
 
-    Its report holds `outcome`, `reason`, `settling_time`, `end_time`, `steps` and `metrics`.
-    The metrics of a run that ended early cover the part that was run.
+    Its report holds the verdict, `steps` and `metrics`. `tolerance` and `escape` are None unless
+    given. The metrics of a run that ended early cover the part that was run.
     """
 
     loop: ClosedLoop
@@ -146,61 +126,57 @@ class Trial(System):
     def sample(self, t: Array, y: _Flow, memory: Held | None) -> Snapshot:
         return _evaluate(self.dynamics, t, y.state, memory)[1]
 
+    def scales(self, y: _Flow) -> _Flow | None:
+        if not isinstance(self.loop.plant.scales, Mapping) or not self.loop.plant.scales:
+            return None
+        zeros = jax.tree.map(jnp.zeros_like, y)
+        return zeros._replace(state=zeros.state._replace(x=state_scales(self.loop.plant)))
+
+    def fed_back(self, y: _Flow) -> _Flow:
+        return _Flow(jax.tree.map(lambda _: True, y.state), jax.tree.map(lambda _: False, y[1]))
+
+    @property
+    def _verdict(self) -> Verdict:
+        def view(t: Array, state: State, held: Held | None) -> Snapshot:
+            return _evaluate(self.dynamics, t, state, held)[1]
+
+        return Verdict(self.dynamics, view, self.t1, self.tolerance, self.escape)
+
     def start_tally(self, y: _Flow, memory: Held | None) -> _Tally:
-        now = self.sample(jnp.zeros_like(self.t1), y, memory)
+        now, scales = self.sample(jnp.zeros_like(self.t1), y, memory), self.scales(y)
         tallies = {name: metric.start(now) for name, metric in self.metrics.items()}
-        return _Tally(now.t, Crossing.none(now.t, now.t), self._margins(now), tallies)
+        return _Tally(self._verdict.start(y.state, memory, scales and scales.state), tallies)
 
     def observe(self, tally: _Tally, span: Span) -> _Tally:
         step = Interval(
             span.t0, span.t1, _remembered(lambda f: self.sample(*span.at(f), span.memory))
         )
         tallies = {n: m.observe(tally.metrics[n], step, self.t1) for n, m in self.metrics.items()}
-        return self._watched(tally, span, step)._replace(metrics=tallies)
-
-    def _watched(self, tally: _Tally, span: Span, step: Interval) -> _Tally:
-        """Only a step whose outline comes near the tolerance, or a limit, is looked into."""
-        inner = [self.sample(*handle, span.memory) for handle in span.handles or ()]
-        outline = [step.at(0.0), *(inner or map(step.at, (1 / 3, 2 / 3))), step.at(1.0)]
-        excesses = list(map(self._excess, outline))
-        ends_inside = excesses[-1] <= 0
-        near = ends_inside & may_exceed(excesses, 0.0)
-
-        step = Interval(*jax.lax.stop_gradient((step.t0, step.t1)), step.at)
-        excess = Quintic.through(lambda fraction: self._excess(step.at(fraction)))
-        crossing, margin = tally.crossing.keep_last(excess, step), tally.least_margin
-        if margin.size:
-            near |= may_exceed([-self._margins(now) for now in outline], 0.0)
-            margin = -Quintic.through(lambda f: -self._margins(step.at(f))).highest()
-        found = choose_lazily(near, (crossing, margin), (tally.crossing, tally.least_margin))
-        return _Tally(jnp.where(ends_inside, tally.last_outside, step.t1), found[0], found[1], {})
-
-    def _excess(self, now: Snapshot) -> Array:
-        """Above zero where the error is outside the tolerance. A verdict has no derivative."""
-        return jax.lax.stop_gradient(jnp.sum(now["error"] ** 2) - self.tolerance**2)
-
-    def _margins(self, now: Snapshot) -> Array:
-        margins = jnp.asarray(self.loop.plant.limits(now.t, now.x), float)
-        return jax.lax.stop_gradient(margins.ravel())
+        t, y = span.at(1.0)
+        record = self._verdict.after(
+            tally.verdict,
+            step,
+            [self.sample(*handle, span.memory) for handle in span.handles],
+            self._verdict.view(t, blurred(y.state, span.sizes.blur.state), span.memory),
+            span.sizes.peak.state,
+            may_jump=self.has_breaks,
+        )
+        return _Tally(record, tallies)
 
     def check(self, y: _Flow, tally: _Tally) -> Array:
-        plant = self.loop.plant
-        x = jnp.where(np.isin(plant.state_names, plant.angles), 0, y.state.x)
-        reason = jnp.where(jnp.sum(x**2) > self.escape**2, Reason.ESCAPED, Reason.NONE)
-        return jnp.where((tally.least_margin < 0).any(), Reason.LIMIT, reason).astype(jnp.int32)
+        return self._verdict.check(y.state, tally.verdict)
 
     def report(self, ending: Ending) -> dict[str, Any]:
-        reason, tally = ending.reason, ending.tally
-        settled = jax.lax.stop_gradient(greater(tally.last_outside, tally.crossing.last_time()))
-        outcome = jnp.where(settled <= _SETTLED_BY * self.t1, Outcome.CONVERGED, Outcome.UNDECIDED)
-        outcome = jnp.where(reason == Reason.NONE, outcome, Outcome.FAILED)
-        diverged = (reason == Reason.ESCAPED) | (reason == Reason.LIMIT)
-        outcome = jnp.where(diverged, Outcome.DIVERGED, outcome)
-        return {
-            "outcome": outcome.astype(jnp.int8),
-            "reason": reason.astype(jnp.int8),
-            "settling_time": jnp.where(outcome == Outcome.CONVERGED, settled, jnp.nan),
-            "end_time": jax.lax.stop_gradient(ending.t),
+        tally, (y, memory) = ending.tally, self.initial()
+        verdict = self._verdict.report(
+            tally.verdict,
+            (y.state, memory),
+            (ending.t, ending.y.state, ending.memory),
+            ending.rate.state,
+            Sizes(*(sizes.state for sizes in ending.sizes)),
+            ending.reason,
+        )
+        return verdict | {
             "steps": ending.steps,
             "metrics": {
                 name: metric.value(ending.y.integrals[name], tally.metrics[name])

@@ -11,7 +11,7 @@ import xarray as xr
 from matplotlib.figure import Figure
 
 from .._errors import InputError, numbers, unknown
-from ..analysis import share_of
+from ..analysis import kind_of, share_of
 from ..loop import Outcome
 from ._basin_map import attractor_colour, attractor_colours, attractor_keys, attractor_name
 from ._region_map import colours, draw_panel, outcome_keys, shading
@@ -35,7 +35,7 @@ _SHARE_SHADES = mpl.colors.LinearSegmentedColormap.from_list(
 
 
 def _check_map(result: Any) -> None:
-    if not isinstance(result, xr.Dataset) or "outcome" not in result or "t" in result.dims:
+    if not isinstance(result, xr.Dataset) or kind_of(result) not in ("runs", "basins"):
         raise InputError("result is not a map. Give what region_of_attraction or basins returned.")
 
 
@@ -82,11 +82,11 @@ def slices(
     wanted = {dim: numbers(f"through[{dim!r}]", (through or {}).get(dim, 0)) for dim in dims}
     cell = {dim: int(np.abs(result[dim].values - wanted[dim]).argmin()) for dim in dims}
     pairs = _pairs(_long_dimensions(result), names)
-    kept = result[["outcome", "attractor" if "attractor" in result else "settling_time"]]
+    kept = result[["outcome", "attractor" if kind_of(result) == "basins" else "settling_time"]]
     cuts = [kept.isel({d: k for d, k in cell.items() if d not in pair}).compute() for pair in pairs]
 
     figure, axes = _pair_panels(ax, len(pairs))
-    if "attractor" in result:
+    if kind_of(result) == "basins":
         paint, keys = attractor_colours, attractor_keys(result)
     else:
         shade = shading(np.concatenate([cut["settling_time"].values.ravel() for cut in cuts]))
@@ -123,7 +123,7 @@ def projections(
     """
     _check_map(result)
     variable, code, text = "outcome", int(Outcome.CONVERGED), "converged share"
-    if "attractor" in result:
+    if kind_of(result) == "basins":
         if attractor not in result["label"].values:
             raise unknown("attractor", attractor, map(str, result["label"].values))
         variable, code, text = (

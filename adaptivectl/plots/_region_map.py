@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from .._errors import InputError, unknown
-from ..analysis import meanings
+from ..analysis import kind_of, meanings
 from ._style import (
     OUTCOME_COLOURS,
     SETTLING_SHADES,
@@ -156,7 +156,7 @@ def region_map(
     **Arguments:** `result`, from `region_of_attraction` or `sweep`; `ax`, an axes for each panel;
     `x` and `y`, the states or parameter paths on the axes.
     """
-    if not isinstance(result, xr.Dataset) or "outcome" not in result or "t" in result.dims:
+    if not isinstance(result, xr.Dataset) or kind_of(result) not in ("runs", "basins"):
         raise InputError("result is not a map. Give what region_of_attraction or sweep returned.")
     names = axis_names(result, (x, y))
     result = result[["outcome", "settling_time"]].assign_coords(result.coords)

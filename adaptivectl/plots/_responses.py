@@ -46,9 +46,10 @@ def _series(result: xr.Dataset, name: str) -> dict[str, xr.DataArray]:
 
 def _reference(result: xr.Dataset, name: str) -> np.ndarray | None:
     """What the output `name` was asked to follow."""
-    if "reference" not in result:
+    names = {"reference", "signal.reference"} & set(_with_role(result, "signal"))
+    if not names:
         return None
-    wanted = result["reference"].isel(controller=0, missing_dims="ignore").data.T
+    wanted = result[names.pop()].isel(controller=0, missing_dims="ignore").data.T
     return dict(zip(json.loads(result.attrs["outputs"]), wanted, strict=False)).get(name)
 
 

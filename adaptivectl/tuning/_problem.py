@@ -105,12 +105,13 @@ class Problem:
         self._options = options
         self._rows = plan.rows(0, plan.count)
         sweep = Sweep(plan, t1, {}, options)
-        trial, self.atol = sweep.trial, float(sweep.accuracy.atol)
+        trial, self.atol = sweep.trial, float(sweep.accuracy.atol or 1e-8)
+        tolerance, escape = trial.tolerance or 1e-3, trial.escape or 1e3
         if goal.is_region:  # a share needs few digits
-            self._options = {"rtol": _REGION_RTOL, "atol": 1e-3 * trial.tolerance} | options
-        farthest = min(trial.escape, _FARTHEST * trial.tolerance)
+            self._options = {"rtol": _REGION_RTOL, "atol": 1e-3 * tolerance} | options
+        farthest = min(escape, _FARTHEST * tolerance)
         self._straying, fine = (
-            Straying(plan.loop.plant, radius * trial.tolerance, farthest) for radius in _RADII
+            Straying(plan.loop.plant, radius * tolerance, farthest) for radius in _RADII
         )
         limits = {
             f"limits[{name!r}]": continuous_limit(metric, most)

@@ -124,7 +124,7 @@ class Sensitivities:
 
             def untied(first: int, last: int) -> np.ndarray:
                 block = rows(first, last).astype(self.sweep.execution.precision)
-                block[:, columns] = postponed(block[:, columns])
+                block[:, columns] = postponed(block[:, columns], self.sweep.trial.t1)
                 return block
 
             slopes = self._measure(count, untied, None).slopes

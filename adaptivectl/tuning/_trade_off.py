@@ -8,7 +8,7 @@ import xarray as xr
 
 from .._errors import InputError, whole_number
 from ..analysis import as_starts, check_loop
-from ..loop import ClosedLoop, Metric
+from ..loop import ClosedLoop, Metric, unedited
 from ._judging import Judge
 from ._problem import Goal
 from ._sensitivities import checked_metric
@@ -18,6 +18,7 @@ from ._tune import tune
 _WIDEST_RATIO = 30.0
 
 
+@unedited()
 def trade_off(
     loop: ClosedLoop,
     starts: Any = None,

@@ -8,7 +8,7 @@ import xarray as xr
 
 from .._errors import InputError, unknown, whole_number
 from ..analysis import Options, as_starts
-from ..loop import ClosedLoop, Metric
+from ..loop import ClosedLoop, Metric, unedited
 from ._judging import Judge, unseen
 from ._paths import check_apart, listed, plan_for
 from ._problem import Goal, Problem, Score
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 _ERROR_GROWTH = 10
 
 
+@unedited()
 def tune(
     loop: ClosedLoop,
     starts: Any = None,

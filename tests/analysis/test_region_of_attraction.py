@@ -61,7 +61,7 @@ def test_cubic_converges_inside_the_unit_interval(engine):
     np.testing.assert_array_equal(roa["outcome"], expected)
     # x^2 = 1 / (1 + (1 / x0^2 - 1) exp(2 t))
     inside = x[abs(x) < 1]
-    exact = 0.5 * np.log((1e6 - 1) / (1 / inside**2 - 1))
+    exact = 0.5 * np.log((1e6 / inside**2 - 1) / (1 / inside**2 - 1))
     np.testing.assert_allclose(roa["settling_time"][abs(x) < 1], exact, atol=2e-4)
 
 
@@ -96,7 +96,8 @@ def test_a_peak_that_only_just_leaves_the_tolerance_or_a_limit_is_seen(engine):
     peaks = np.exp(-0.1 * half_period * np.array([[1], [9], [10], [11]]))
     positions = np.array([[1], [1e-3], [1e-3], [1e-3]]) / peaks * [1 - 1e-4, 1 + 1e-4]
     loop = ac.ClosedLoop(Fenced(damping=0.1), reference=0)
-    roa = ac.region_of_attraction(loop, ac.Grid(position=positions.ravel()), t1=100, engine=engine)
+    grid = ac.Grid(position=positions.ravel())
+    roa = ac.region_of_attraction(loop, grid, t1=100, tolerance=1e-3, engine=engine)
     assert roa["reason"].values.tolist() == [Reason.NONE, Reason.LIMIT] + [Reason.NONE] * 6
     last_peak = np.floor(roa["settling_time"].values[2:] / half_period)
     assert last_peak.tolist() == [8, 9, 9, 10, 10, 11]

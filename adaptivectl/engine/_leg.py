@@ -1,0 +1,162 @@
+"""A system between two breaks, as a smooth ODE on a flat vector. Both engines step this."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, PyTree
+
+from ._gauge import Gauge, Stride, Tolerances
+from ._lookout import look
+from ._methods import Attempt
+from ._supervision import LONGEST_STEP, Accuracy, Marks, Watch
+from ._surfaces import Surfaces
+from ._system import Ending, Sizes, Span, System, frozen, lesser, random_shares
+
+# How far a value may be from the true one, in the errors that a step is allowed.
+_ERRORS_ADDED_UP = 30.0
+
+
+class Point(NamedTuple):
+    """A system's whole state at one time, with `y` as a flat vector."""
+
+    y: Array
+    memory: PyTree
+    tally: PyTree
+    gauge: Gauge
+
+
+def first_point(system: System) -> tuple[Point, Callable[[Array], PyTree]]:
+    """The point at time 0, and the function that restores the structure of its `y`."""
+    y, memory = system.initial()
+    flat, unravel = ravel_pytree(y)
+    return Point(flat, memory, system.start_tally(y, memory), Gauge.start(flat)), unravel
+
+
+class Leg(NamedTuple):
+    system: System
+    unravel: Callable[[Array], PyTree]
+    memory: PyTree
+    end: Array
+
+    @classmethod
+    def starting_at(cls, system: System, unravel: Any, t: Array, memory: PyTree) -> "Leg":
+        if not system.has_breaks:
+            return cls(system, unravel, memory, system.t1)
+        return cls(system, unravel, memory, lesser(system.next_break(t, memory), system.t1))
+
+    def inside(self, t: Array) -> Array:
+        """`t`, held just short of the break so that no stage sees what lies beyond it."""
+        if not self.system.has_breaks:
+            return t
+        return lesser(t, self.end * (1 - jnp.finfo(self.end.dtype).eps))
+
+    def field(self, t: Array, y: Array) -> Array:
+        return self.unbounded_field(self.inside(t), y)
+
+    def unbounded_field(self, t: Array, y: Array) -> Array:
+        return ravel_pytree(self.system.field(t, self.unravel(y), self.memory))[0]
+
+    def tolerances(self, accuracy: Accuracy, y: Array) -> Tolerances:
+        tree = self.unravel(y)
+        scales, marks = self.system.scales(tree), self.system.fed_back(tree)
+        pairs = zip(jax.tree.leaves(tree), jax.tree.leaves(marks), strict=True)
+        fed_back = np.concatenate([np.full(leaf.size, mark) for leaf, mark in pairs])
+        scales = None if scales is None else ravel_pytree(scales)[0]
+        return frozen(Tolerances(accuracy.rtol, accuracy.atol, scales, None))._replace(
+            fed_back=fed_back
+        )
+
+    def _path(self, t0: Array, t1: Array, y0: Array, attempt: Attempt) -> Callable[[Any], Any]:
+        def at(fraction: Array | float) -> tuple[Array, Array]:
+            if isinstance(fraction, float) and fraction in (0, 1):
+                t, y = (t1, attempt.y) if fraction else (t0, y0)
+            else:
+                t, y = t0 + fraction * (t1 - t0), attempt.dense(fraction)
+            return self.inside(t), y
+
+        return at
+
+    def judge(
+        self,
+        accuracy: Accuracy,
+        point: Point,
+        t0: Array,
+        t1: Array,
+        attempt: Attempt,
+        doubted: Callable[[Array], Array],
+    ) -> tuple[Callable[[Gauge], Marks], Gauge]:
+        """The step's marks by any gauge, and the gauge to go on with.
+
+        `doubted(error)` says when to look for rounding in the field, which is too dear for every
+        step. None of this has a derivative.
+        """
+        at = self._path(t0, t1, point.y, attempt)
+        leg, y0, t0, t1, gauge = frozen((self, point.y, t0, t1, point.gauge))
+        y1, error, slope = frozen((attempt.y, attempt.error, attempt.slopes[1]))
+        limits = jnp.finfo(t0.dtype)
+        brief = t1 - t0 <= float(limits.eps) ** 0.845 * t0 + 1e-13 * leg.system.t1
+        surfaces = Surfaces(leg.unbounded_field, t0, y0)
+        sight = look(surfaces, lambda f: frozen(at(f)), _signed(gauge.blur(y1)), brief)
+        stride = Stride(y0, y1, error, abs(y1 - y0) + abs(slope), sight.jumped | brief)
+        tolerances = leg.tolerances(accuracy, y0)
+
+        def marks(gauge: Gauge) -> Marks:
+            error = gauge.mean_square(tolerances, stride)
+            # Time cannot place a jump any more closely than this.
+            error = jnp.where(sight.jumped & brief & (error < jnp.inf), 0, error)
+            strict = gauge.mean_square(tolerances, stride._replace(rough=jnp.bool_(False)))
+            return Marks(error, sight.crowding, jnp.where(sight.near, strict, 0))
+
+        def raised() -> tuple[Array, ...]:
+            return gauge.with_rounding(tolerances, stride, leg.field, t0, attempt.response, brief)[
+                1:
+            ]
+
+        rounding = jax.lax.cond(doubted(marks(gauge).error), raised, lambda: gauge[1:])
+        return marks, Gauge(gauge.peak, *rounding)
+
+    def conclude(self, point: Point, t0: Array, t1: Array, attempt: Attempt) -> Point:
+        """The point after a step from `t0` to `t1`."""
+        path, y0, y1 = self._path(t0, t1, point.y, attempt), point.y, attempt.y
+
+        def at(fraction: Array | float) -> tuple[Array, PyTree]:
+            t, y = path(fraction)
+            return t, self.unravel(y)
+
+        early, late = attempt.slopes
+        handles = (
+            (t0 + (t1 - t0) * (1 / 3), self.unravel(y0 + early * (1 / 3))),
+            (t0 + (t1 - t0) * (2 / 3), self.unravel(y1 - late * (1 / 3))),
+        )
+        gauge = point.gauge.after(*frozen((y0, y1)))
+        sizes = Sizes(self.unravel(gauge.peak), self.unravel(gauge.blur(frozen(y1))))
+        tally = self.system.observe(point.tally, Span(t0, t1, at, self.memory, handles, sizes))
+
+        parts = (jnp.floor(frozen(t * (1 / (LONGEST_STEP * self.system.t1)))) for t in (t0, t1))
+        y1 = gauge.unsettled(y0, y1, jnp.not_equal(*parts))
+        if not self.system.has_breaks:
+            return Point(y1, self.memory, tally, gauge)
+        y, memory = self.system.cross_break(t1, self.unravel(y1), self.memory)
+        return Point(ravel_pytree(y)[0], memory, tally, gauge)
+
+    def ending(
+        self, accuracy: Accuracy, t: Array, point: Point, rate: Array, watch: Watch
+    ) -> Ending:
+        """Where the run stopped, with `rate` as its last."""
+        y, rate, gauge = frozen((point.y, rate, point.gauge))
+        tolerances = self.tolerances(accuracy, y)
+        moving = lesser(
+            tolerances.rtol * gauge.peak, tolerances.motion_share * watch.step * abs(rate)
+        )
+        blur = _ERRORS_ADDED_UP * moving + gauge.blur(y)
+        sizes = Sizes(self.unravel(gauge.peak), self.unravel(blur))
+        state = self.unravel(point.y), self.unravel(rate), point.memory, point.tally
+        return Ending(t, *state, sizes, watch.reason, watch.steps)
+
+
+def _signed(sizes: Array) -> Array:
+    return sizes * random_shares(np.random.default_rng(0), sizes)
