@@ -1,15 +1,17 @@
 """The points at which a continuous loop rests."""
 
+import itertools
 from typing import Any
 
 import numpy as np
-from scipy.spatial import KDTree
 
 from .._errors import InputError
-from ..loop import ClosedLoop, Dynamics, Plant
+from ..loop import ClosedLoop, Dynamics, Plant, short_way
 from ._linearise import Linearisation, linearised
 from ._plan import as_starts
-from ._rest import Equations, rests, settle
+from ._rest import Equations
+from ._search import only_rounds_to_rest, settle
+from ._sizes import lengths, typical_sizes
 
 _GUESSES = 126
 _MOST_STARTS = 100_000
@@ -29,37 +31,56 @@ def equilibria(
 
     - `loop`: a closed loop, or a plant with its input at zero.
     - `starts`: first guesses, as for `sweep`. By default the target, the plant's default start,
-      and points scattered about the target at distances from about 0.1 to 10.
+      and points scattered about the target at distances that the plant's `scales` or the loop's
+      own equations suggest.
     - `t`: the time at which everything that varies is held.
 
     **Returns:** the linearisation at each, with its `x`, `poles` and `stability`, nearest the
     target first.
     """
     equations = Equations.checked(loop, t)
-    goal = equations.goal
-    starts = as_starts(equations.loop, _guesses(equations) if starts is None else starts)
+    goal, known = equations.goal, lengths(equations)
+    sizes = typical_sizes(equations, known)
+    starts = _guesses(equations, known, sizes) if starts is None else starts
+    starts = as_starts(equations.loop, starts)
     if len(starts) > _MOST_STARTS:
         raise InputError(f"starts has {len(starts):,} points. Give at most {_MOST_STARTS:,}.")
-    ends, at_rest = settle(equations, equations.states_at(starts))
-    if not at_rest.any():
-        return []
-    points = _unwound(equations, ends[at_rest])
-    places = np.arcsinh(points)  # so that large values are compared by their ratio
-    whole, plant_only = KDTree(places), KDTree(places[:, : goal.size])
-    found, is_known = [], np.zeros(len(points), bool)
-    for row, point in enumerate(points):
-        if not is_known[row]:
-            found.append(linearised(equations, point))
-            tree = whole if found[-1].is_isolated else plant_only
-            is_known[tree.query_ball_point(tree.data[row], _SAME)] = True
-    return sorted(found, key=lambda at: (round(np.linalg.norm(at.x - goal), 6), at.x.tolist()))
+    ends, at_rest = settle(equations, equations.states_at(starts), sizes)
+    found = _distinct(equations, _unwound(equations, ends[at_rest]), sizes)
+    points = np.reshape([list(at.point.values()) for at in found], (-1, sizes.size))
+    found = list(itertools.compress(found, ~only_rounds_to_rest(equations, points, sizes)))
+
+    def order(at: Linearisation) -> tuple[float, list[float]]:
+        return float(f"{np.linalg.norm((at.x - goal) / sizes[: goal.size]):.6g}"), at.x.tolist()
+
+    return sorted(found, key=order)
 
 
-def _guesses(equations: Equations) -> np.ndarray:
-    goal = equations.goal
-    directions = np.random.default_rng(0).normal(size=(_GUESSES, goal.size))
-    scattered = goal + directions * np.geomspace(0.1, 10, _GUESSES)[:, None]
-    return np.vstack([goal, Dynamics.default_start(equations.loop), scattered])
+def _guesses(equations: Equations, known: list[np.ndarray], sizes: np.ndarray) -> np.ndarray:
+    goal, random = equations.goal, np.random.default_rng(0)
+    offsets = random.normal(size=(_GUESSES, goal.size)) * np.geomspace(0.1, 10, _GUESSES)[:, None]
+    for k, own in enumerate(known):
+        offsets[:, k] *= random.choice(own, _GUESSES) if own.size else sizes[k]
+    return np.vstack([goal, Dynamics.default_start(equations.loop), goal + offsets])
+
+
+def _distinct(equations: Equations, points: np.ndarray, sizes: np.ndarray) -> list[Linearisation]:
+    """One model for each set of points that the equations cannot tell apart."""
+    found: list[Linearisation] = []
+    kept, left, plant = points[:0], points, equations.loop.plant
+    # A law's copy of an angle, such as a filter's, repeats each turn too.
+    turning = (np.arange(sizes.size) >= len(plant.state_names)) & bool(plant.angles)
+    while len(left):
+        point = left[0]
+        model, doubt = linearised(equations, point)
+        reach = 1e-9 * np.abs(point) + 1e-12 * sizes + 2 * doubt
+        if not model.is_isolated:
+            reach += _SAME * (np.abs(point) + sizes)
+            reach[model.x.size :] = np.inf
+        if not (np.abs(short_way(kept - point, turning)) <= reach).all(axis=1).any():
+            found, kept = [*found, model], np.vstack([kept, point])
+        left = left[(np.abs(short_way(left - point, turning)) > reach).any(axis=1)]
+    return found
 
 
 def _unwound(equations: Equations, points: np.ndarray) -> np.ndarray:
@@ -72,5 +93,5 @@ def _unwound(equations: Equations, points: np.ndarray) -> np.ndarray:
         turns = np.ceil((points[:, column] - goal[column]) / (2 * np.pi) - 0.5 - _SAME)
         unwound = points.copy()
         unwound[:, column] -= 2 * np.pi * turns
-        points = np.where(rests(equations, unwound)[:, None], unwound, points)
+        points = np.where(equations.rests(unwound)[:, None], unwound, points)
     return points

@@ -1,6 +1,7 @@
 """A continuous loop's linear model about one point, by autodiff."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any, Literal
@@ -12,13 +13,29 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from .._errors import InputError, numbers
-from ..loop import ClosedLoop, Dynamics, Plant, Real, Waveform, check_shape
+from ..loop import (
+    ROUNDING,
+    ClosedLoop,
+    Dynamics,
+    Local,
+    Plant,
+    Real,
+    Slope,
+    Snapshot,
+    Waveform,
+    check_shape,
+    in_batches,
+)
 from ..loop.waveforms import Constant
-from ._rest import Equations, is_at_rest, settle
+from ._rest import Equations
+from ._search import only_rounds_to_rest, settle
 from ._simulate import Run
+from ._sizes import lengths, typical_sizes
 from ._starts import Points
 
 _REFERENCE_DERIVATIVES = 4
+# The share of its largest size to which a state is known at the end of a run.
+_RUN_ACCURACY = 1e-6
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -32,6 +49,8 @@ class Linearisation:
     - `point`: the value of each state, by name. `x`, `controller_state` and `u` are the plant's
       state, the controller's and the input there, and `t` is the time.
     - `is_equilibrium`: whether the loop rests at the point.
+    - `is_smooth`: whether its rates have a derivative there. At a kink or a jump, the matrices
+      hold the mean of the slopes around the point.
     """
 
     A: np.ndarray
@@ -46,6 +65,8 @@ class Linearisation:
     u: np.ndarray
     t: float
     is_equilibrium: bool
+    is_smooth: bool = True
+    _spread: Any = 0.0
 
     @property
     def states(self) -> tuple[str, ...]:
@@ -54,30 +75,52 @@ class Linearisation:
     @property
     def poles(self) -> np.ndarray:
         """The eigenvalues of `A`, from left to right."""
-        return np.sort_complex(np.linalg.eigvals(self.A))
+        return np.sort_complex(_eigenvalues(self.A))
 
     @property
-    def stability(self) -> Literal["stable", "unstable", "marginal"]:
-        """The side of the rightmost pole. "marginal" is on the axis, where `A` cannot decide."""
-        growth = self.poles[-1].real
-        if abs(growth) <= self._rounding:
+    def stability(self) -> Literal["stable", "unstable", "marginal", "undetermined"]:
+        """The side of the rightmost pole. "marginal" is on the axis, where `A` cannot decide, and
+        "undetermined" is at a kink or a jump, where it does not describe the loop.
+        """
+        if not self.is_smooth:
+            return "undetermined"
+        poles = self._possible_poles
+        growth = np.where(abs(poles.real) > ROUNDING * abs(poles), poles.real, 0).max(axis=1)
+        if not _is_clear_of_zero(growth):
             return "marginal"
-        return "stable" if growth < 0 else "unstable"
+        return "stable" if growth[0] < 0 else "unstable"
 
     @property
     def is_isolated(self) -> bool:
         """Whether no pole is zero, which rules out other equilibria arbitrarily near."""
-        return bool((np.abs(self.poles) > self._rounding).all())
+        return _is_clear_of_zero(np.abs(self._possible_poles).min(axis=1))
 
-    @property
-    def _rounding(self) -> float:
-        return 1e-8 + 1e-13 * float(np.abs(self.poles).max())
+    @functools.cached_property
+    def _possible_poles(self) -> np.ndarray:
+        """The poles of `A`, then those of matrices that rounding or the point's error allow.
+
+        Each entry is changed by its own error, so the outcome does not depend on the units.
+        """
+        noise = np.random.default_rng(0).uniform(-2, 2, (4, *self.A.shape))
+        changes = noise * (self._spread + ROUNDING / 10 * np.abs(self.A))
+        return _eigenvalues(self.A + np.concatenate([0 * changes[:1], changes, -changes]))
 
     def __repr__(self) -> str:
-        place = np.array2string(self.x, precision=6, suppress_small=True, separator=", ")
+        place = np.array2string(self.x, separator=", ", formatter={"float": "{:.6g}".format})
         kind = self.stability if self.is_equilibrium else "not an equilibrium"
         sizes = f"{len(self.point)} states, {len(self.inputs)} inputs, {len(self.outputs)} outputs"
         return f"Linearisation at x = {place}: {kind}; {sizes}"
+
+
+def _eigenvalues(matrices: np.ndarray) -> np.ndarray:
+    if not np.isfinite(matrices).all():
+        return np.full(matrices.shape[:-1], np.nan, complex)
+    return np.linalg.eigvals(matrices)
+
+
+def _is_clear_of_zero(values: np.ndarray) -> bool:
+    """Whether the first is much farther from zero than from the others."""
+    return bool(abs(values[0]) > 2 * np.abs(values - values[0]).max())
 
 
 class _Taylor(Waveform):
@@ -92,33 +135,62 @@ class _Taylor(Waveform):
 
 
 @eqx.filter_jit
-def _jacobians(equations: Equations, z: Any, broken: bool) -> Any:
+@eqx.filter_vmap(in_axes=(None, None, None, 0))
+def _local(equations: Equations, broken: bool, size: int, point: Array) -> tuple[Local, Snapshot]:
+    """The rates and the outputs, of the state, a push on each input and the reference's terms."""
     loop, t = equations.loop, equations.t
-    rate, here = equations.evaluate(z)
+    here = equations.evaluate(point[:size])[1]
 
-    def response(z: Array, push: Array, nudge: Array) -> tuple[Array, Array]:
+    def response(point: Array) -> Array:
+        z, push, nudge = jnp.split(point, [size, size + here.u.size])
         if broken:  # cancel the change in the law's own input
             push = push - (equations.evaluate(z)[1].u - here.u)
         pushed = Constant(push) if loop.disturbance is None else loop.disturbance + Constant(push)
         changes: dict[str, Any] = {"disturbance": pushed}
         if loop.reference is not None:
-            changes["reference"] = loop.reference + _Taylor(nudge, t)
+            terms = nudge.reshape(1 + _REFERENCE_DERIVATIVES, -1)
+            changes["reference"] = loop.reference + _Taylor(terms, t)
         changed = dataclasses.replace(loop, **changes)
         rate, now = dataclasses.replace(equations, loop=changed).evaluate(z)
         if broken:
-            return rate, -now.u
-        return rate, now.outputs if loop.controller is None else jnp.append(now.outputs, now.u)
+            return jnp.append(rate, -now.u)
+        return jnp.concatenate([rate, now.outputs, *([] if loop.controller is None else [now.u])])
 
-    references = 0 if loop.reference is None else loop.reference(t).size
-    nudge = jnp.zeros((1 + _REFERENCE_DERIVATIVES, references))
-    return jax.jacfwd(response, (0, 1, 2))(z, jnp.zeros_like(here.u), nudge), rate, here
+    return Local.of(response, point), here
 
 
-def linearised(equations: Equations, z: np.ndarray, *, broken: bool = False) -> Linearisation:
-    """The linear model about the whole state `z`."""
-    loop, plant = equations.loop, equations.loop.plant
-    matrices, rate, here = jax.device_get(_jacobians(equations, z, broken))
-    (a, b, b_reference), (c, d, d_reference) = matrices
+def _doubt(z: np.ndarray, rate: np.ndarray, a: np.ndarray, terms: np.ndarray) -> np.ndarray:
+    """How far an equilibrium may be from `z`, with room for a multiple root."""
+    try:
+        distance = np.abs(np.linalg.inv(a)) @ (np.abs(rate) + ROUNDING * terms)
+    except np.linalg.LinAlgError:
+        return np.zeros_like(z)
+    return np.asarray(np.fmin(4 * distance, 1e-3 * np.abs(z) * np.isfinite(distance)))
+
+
+def linearised(
+    equations: Equations, z: np.ndarray, *, broken: bool = False, doubt: Any = 0.0
+) -> tuple[Linearisation, np.ndarray]:
+    """The linear model about the whole state `z`, and the `doubt` that there is in that state."""
+    loop, plant, size = equations.loop, equations.loop.plant, z.size
+    references = 0 if loop.reference is None else loop.reference(equations.t).size
+    extra = len(plant.input_names) + (1 + _REFERENCE_DERIVATIVES) * references
+    look = functools.partial(in_batches, functools.partial(_local, equations, broken, size))
+    point, is_state = np.pad(z, (0, extra)), np.arange(size + extra) < size
+    (value, exact, terms), here = jax.tree.map(lambda part: part[0], look(point[None]))
+    own = Local(value[:size], exact[:size, :size], terms[:size])
+    rests = bool(own.is_zero(z, doubt).all())
+    with np.errstate(all="ignore"):
+        doubt = doubt + (_doubt(z, *own) if rests and not broken else np.zeros(size))
+    slope = Slope.at(lambda rows: look(rows)[0], point, is_state, np.pad(doubt, (0, extra)))
+    blocks = (
+        np.hsplit(rows, [size, size + here.u.size]) for rows in np.vsplit(slope.matrix, [size])
+    )
+    (a, b, b_reference), (c, d, d_reference) = blocks
+    b_reference, d_reference = (
+        block.reshape(len(block), 1 + _REFERENCE_DERIVATIVES, references)
+        for block in (b_reference, d_reference)
+    )
     inputs = outputs = tuple(plant.input_names)
     if not broken:
         outputs = (*plant.output_names, *(() if loop.controller is None else inputs))
@@ -128,21 +200,20 @@ def linearised(equations: Equations, z: np.ndarray, *, broken: bool = False) -> 
                 b, d = np.hstack([b, to_rate]), np.hstack([d, to_output])
                 suffix = f"_d{order}" if order else ""
                 inputs += tuple(f"reference{k + 1}{suffix}" for k in range(to_rate.shape[1]))
-    if not all(np.isfinite(matrix).all() for matrix in (a, b, c, d, rate)):
-        raise InputError(
-            f"The loop has no finite derivative at x = {here.x.tolist()}. Give another point, or "
-            "smooth any norm, root or division that is singular there."
-        )
-    point = dict(zip(equations.names, z.tolist(), strict=True))
-    place = point, here.x, here.controller_state, here.u, float(equations.t)
-    return Linearisation(a, b, c, d, inputs, outputs, *place, bool(is_at_rest(z, rate, a)))
+    place = dict(zip(equations.names, z.tolist(), strict=True)), here.x, here.controller_state
+    smooth = not (slope.kinked[:size, :size].any() or slope.jumps[:size].any())
+    verdict = rests, smooth, slope.spread[:size, :size]
+    return Linearisation(
+        a, b, c, d, inputs, outputs, *place, here.u, float(equations.t), *verdict
+    ), doubt
 
 
 def _whole_state(equations: Equations, x: Any) -> np.ndarray:
     names = equations.loop.plant.state_names
     if x is None:
-        found, at_rest = settle(equations, equations.states_at(equations.goal[None]))
-        if not at_rest[0]:
+        sizes = typical_sizes(equations, lengths(equations))
+        found, at_rest = settle(equations, equations.centre[None], sizes)
+        if not at_rest[0] or only_rounds_to_rest(equations, found, sizes)[0]:
             raise InputError(
                 f"No equilibrium was found from x = {equations.goal.tolist()}. Give the point to "
                 "linearise about as x, or search more widely with `equilibria`."
@@ -158,14 +229,16 @@ def _whole_state(equations: Equations, x: Any) -> np.ndarray:
     return equations.states_at(Points({**default, **x}))[0]
 
 
-def _end_of(run: Run, loop: ClosedLoop) -> dict[str, Any]:
+def _end_of(run: Run, loop: ClosedLoop) -> tuple[dict[str, Any], np.ndarray]:
+    """The last value of each state, and the largest size that it had."""
     parts = [run.x, *jax.tree.leaves(run.controller_state)]
-    values = np.concatenate([np.ravel(part[-1]) for part in parts])
+    history = np.hstack([np.reshape(part, (len(part), -1)) for part in parts])
+    values = history[-1]
     if not np.isfinite(values).all():
         raise InputError(f"x is a run that ended early, at t = {run.end_time:g}. Give a whole run.")
     names = (*loop.plant.state_names, *loop.controller_state_names)
     check_shape("The state of the run", values, (len(names),), why="that of this loop")
-    return dict(zip(names, values, strict=True))
+    return dict(zip(names, values, strict=True)), np.abs(history).max(axis=0)
 
 
 def linearise(
@@ -192,6 +265,13 @@ def linearise(
     equations = Equations.checked(loop, t)
     if broken and equations.loop.controller is None:
         raise InputError("broken is set, but there is no loop to break. Give a controller.")
-    if isinstance(x, Run):
-        x = _end_of(x, equations.loop)
-    return linearised(equations, _whole_state(equations, x), broken=bool(broken))
+    x, peaks = _end_of(x, equations.loop) if isinstance(x, Run) else (x, np.zeros(0))
+    z = _whole_state(equations, x)
+    doubt = _RUN_ACCURACY * np.pad(peaks, (0, z.size - peaks.size))
+    model, _ = linearised(equations, z, broken=bool(broken), doubt=doubt)
+    if not all(np.isfinite(matrix).all() for matrix in (model.A, model.B, model.C, model.D)):
+        raise InputError(
+            f"The loop has no finite derivative at x = {model.x.tolist()}. Give another point, or "
+            "smooth any root or division that is singular there."
+        )
+    return model

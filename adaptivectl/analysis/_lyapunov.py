@@ -11,7 +11,7 @@ import xarray as xr
 
 from .._errors import InputError, numbers, positive_number
 from ..controllers._lqr import weight_matrix
-from ..loop import ClosedLoop, Dynamics, Outcome, check_shape
+from ..loop import ClosedLoop, Dynamics, Outcome, check_shape, state_scales
 from ._neuron_design import stable_slow_model
 from ._plan import check_loop
 from ._storage import as_dataset
@@ -123,12 +123,13 @@ class LyapunovEstimate:
         )
 
 
-def lyapunov_estimate(loop: ClosedLoop, q: Any = 1.0) -> LyapunovEstimate:
+def lyapunov_estimate(loop: ClosedLoop, q: Any = None) -> LyapunovEstimate:
     """The single-neuron paper's region: the largest x' P x <= level within |sum(x / c)| < 1.
 
     P solves A' P + P A = -q for the slow model's A, where `q` is a number, a diagonal or a
-    matrix. The ellipsoid is invariant for that linear model alone. It says nothing certain about a
-    finite eta or a nonlinear plant, so `check` it against a sampled region.
+    matrix. By default each state is weighed against its declared scale or, with none, against
+    one. The ellipsoid is invariant for that linear model alone. It says nothing certain
+    about a finite eta or a nonlinear plant, so `check` it against a sampled region.
     """
     model = stable_slow_model(loop)
     if loop.hardware.lag is not None:
@@ -136,8 +137,17 @@ def lyapunov_estimate(loop: ClosedLoop, q: Any = 1.0) -> LyapunovEstimate:
             f"hardware.lag is {loop.hardware.lag}, and the estimate is for the plant's states "
             "alone. Estimate without the lag, and check that against samples with it."
         )
-    p = scipy.linalg.solve_continuous_lyapunov(model.A.T, -weight_matrix("q", q, len(model.A)))
     gain = (1 / np.asarray(loop.controller.c)) @ model.C[:-1]  # type: ignore[union-attr]
+    if q is None:
+        declared = np.asarray(state_scales(loop.plant))
+        q = np.where(declared > 0, declared, 1) ** -2.0
+    q = weight_matrix("q", q, len(model.A))
+    # In the units of q, since the solver does no scaling of its own.
+    sizes = np.diag(q) ** -0.5
+    a, areas = model.A * sizes / sizes[:, None], np.outer(sizes, sizes)
+    a, (factors, _) = scipy.linalg.matrix_balance(a, permute=False, separate=True)
+    areas, pace = areas * np.outer(factors, factors), np.abs(a).max()
+    p = scipy.linalg.solve_continuous_lyapunov(a.T / pace, -q * areas / pace) / areas
     saturation = loop.hardware.saturation
     bound = 1.0 if saturation is None else min(1.0, saturation.item())
     return LyapunovEstimate(loop, p, bound**2 / (gain @ np.linalg.solve(p, gain)), model.x)

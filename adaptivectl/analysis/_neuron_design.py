@@ -9,7 +9,7 @@ from numpy.polynomial import Polynomial
 
 from .._errors import InputError, numbers
 from ..controllers import SingleNeuron, StateFeedback
-from ..loop import ClosedLoop, Plant, check_shape
+from ..loop import ClosedLoop, Plant, check_shape, rank
 from ._linearise import Linearisation, linearise
 from ._plan import check_loop
 from ._rest import Equations
@@ -106,16 +106,17 @@ def _plant_matrices(plant: Plant, name: str, values: np.ndarray) -> tuple[np.nda
     check_shape(name, values, (len(plant.state_names),), why="one number for each state")
     model = _at_goal(ClosedLoop(plant))
     check_shape("The plant's output matrix", model.C, model.A.shape, why="the whole state")
+    if rank(model.C) < len(model.A):
+        raise InputError("The plant's outputs do not show its whole state. Give one whose do.")
     # In the coordinates of the outputs, which are what the neuron weighs.
-    return model.C @ model.A @ np.linalg.pinv(model.C), model.C @ model.B[:, 0]
+    return model.C @ model.A @ np.linalg.inv(model.C), model.C @ model.B[:, 0]
 
 
 def _ackermann(a: np.ndarray, b: np.ndarray, polynomial: np.ndarray) -> np.ndarray:
     """The gain that places the poles. SciPy's `place_poles` refuses repeated ones."""
     powers = np.array([np.linalg.matrix_power(a, k) for k in range(len(a) + 1)])
     reachable = (powers[:-1] @ b).T
-    lengths = np.linalg.norm(reachable, axis=0)
-    if not lengths.all() or np.linalg.matrix_rank(reachable / lengths) < len(a):
+    if rank(reachable) < len(a):
         raise InputError("The plant's input does not reach every state, so no c places its poles.")
     return np.linalg.solve(reachable, np.tensordot(polynomial[::-1], powers, 1))[-1]
 
@@ -148,6 +149,11 @@ def _at_goal(loop: ClosedLoop, *, broken: bool = False) -> Linearisation:
 def stable_slow_model(loop: ClosedLoop) -> Linearisation:
     """The slow model's linearisation at the goal, refused unless it is stable."""
     model = _at_goal(slow_model(loop))
+    if not model.is_smooth:
+        raise InputError(
+            f"The loop has a kink or a jump at x = {model.x.tolist()}, so no linear model "
+            "describes it. Smooth that, or sample the region with `region_of_attraction`."
+        )
     if model.stability != "stable":
         raise InputError(
             f"controller.c is {loop.controller.c.tolist()}, which is not Hurwitz: the slow model "  # type: ignore[union-attr]

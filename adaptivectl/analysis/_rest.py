@@ -1,22 +1,17 @@
-"""A continuous loop as one vector field at a fixed time, and the search for its zeros."""
+"""A continuous loop as one vector field at a fixed time."""
 
+import functools
 from typing import Any, Self
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
 from .._errors import InputError, numbers, unknown
-from ..loop import ClosedLoop, Dynamics, Plant, Snapshot, check_shape, revision
+from ..loop import ClosedLoop, Dynamics, Local, Plant, Snapshot, check_shape, in_batches, revision
 from ._plan import as_starts, check_loop
-
-_ITERATIONS = 200
-_PATIENCE = 20  # iterations in which the squared residual must halve
-_CHUNK = 128
-_BATCH = 8  # one size, so that one compilation serves any number of starts
 
 
 class Equations(eqx.Module):
@@ -59,6 +54,11 @@ class Equations(eqx.Module):
         named = dict(zip(loop.plant.output_names, wanted, strict=False))
         return np.array([named.get(name, 0.0) for name in names])
 
+    @property
+    def centre(self) -> np.ndarray:
+        """z at the goal."""
+        return self.states_at(self.goal[None])[0]
+
     def evaluate(self, z: Array) -> tuple[Array, Snapshot]:
         dynamics = Dynamics(self.loop, Dynamics.default_start(self.loop), self.revision)
         unravel = ravel_pytree(dynamics.initial()[0])[1]
@@ -73,7 +73,16 @@ class Equations(eqx.Module):
             if name not in names:
                 raise unknown("state", name, names)
             given[:, names.index(name)] = values
-        return _in_batches(_completed, self, given)
+        return in_batches(functools.partial(_completed, self), given)
+
+    def look(self, z: np.ndarray) -> Local:
+        """The rate and its Jacobian at each row of `z`."""
+        return in_batches(functools.partial(_local, self), z)[0]
+
+    def rests(self, z: np.ndarray) -> np.ndarray:
+        """Whether each row of `z` is an equilibrium within the plant's limits."""
+        local, allowed = in_batches(functools.partial(_local, self), z)
+        return local.is_zero(z).all(axis=1) & allowed
 
 
 @eqx.filter_jit
@@ -93,87 +102,7 @@ def _completed(equations: Equations, given: Array) -> Array:
 
 @eqx.filter_jit
 @eqx.filter_vmap(in_axes=(None, 0))
-def _local(equations: Equations, z: Array) -> tuple[Array, Array, Array]:
-    """The rate, its Jacobian, and whether the plant is within its limits."""
-    rate, now = equations.evaluate(z)
-    allowed = jnp.all(jnp.asarray(equations.loop.plant.limits(now.t, now.x)) >= 0)
-    return rate, jax.jacfwd(lambda z: equations.evaluate(z)[0])(z), allowed
-
-
-def _in_batches(function: Any, equations: Equations, rows: np.ndarray) -> Any:
-    padded = np.resize(rows, (-(-len(rows) // _BATCH), _BATCH, rows.shape[1]))
-    results = [function(equations, batch) for batch in padded]
-    return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(rows)], *results)
-
-
-def is_at_rest(z: np.ndarray, rate: np.ndarray, jacobian: np.ndarray, digits: int = 9) -> Any:
-    """Whether a change past the state's first `digits` explains each rate.
-
-    A plain bound on the rates would depend on their units, and would take a flat tail for a zero.
-    """
-    reach = np.einsum("...ij,...j->...i", np.abs(jacobian), 1 + np.abs(z))
-    return (np.abs(rate) <= 10.0**-digits * np.nan_to_num(reach, posinf=0)).all(axis=-1)
-
-
-def rests(equations: Equations, z: np.ndarray) -> np.ndarray:
-    """Whether each row of `z` is an equilibrium within the plant's limits."""
-    rate, jacobian, allowed = _in_batches(_local, equations, z)
-    return is_at_rest(z, rate, jacobian) & allowed
-
-
-def settle(equations: Equations, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Where a search for an equilibrium ends from each row of `z`, and whether it found one."""
-    z, at_rest = z.copy(), np.zeros(len(z), bool)
-    # The second pass takes its units anew, which a multiple root needs as its slope fades.
-    for _ in range(2):
-        rows = np.flatnonzero(~at_rest)
-        for first in range(0, len(rows), _CHUNK):
-            chunk = rows[first : first + _CHUNK]
-            with np.errstate(all="ignore"):
-                z[chunk] = _descend(equations, z[chunk])
-                at_rest[chunk] = rests(equations, z[chunk])
-    return z, at_rest
-
-
-def _descend(equations: Equations, z: np.ndarray) -> np.ndarray:
-    """Levenberg-Marquardt, damped by the squared residual (Yamashita and Fukushima, 2001).
-
-    An adaptive loop's equilibria form a continuum, so its Jacobian is singular at each. This
-    damping still converges fast there, and hardly moves the weights that the equations leave free.
-    """
-    rate, jacobian, _ = _in_batches(_local, equations, z)
-    # Each equation in its own units, since a fast filter's dwarf a slow weight's.
-    units = np.hypot(np.linalg.norm(jacobian, axis=2), rate)
-    largest = units.max(axis=1, keepdims=True)
-    units = np.where(units > 1e-14 * largest, units, largest)
-    rate, jacobian = rate / units, jacobian / units[..., None]
-    square = np.sum(rate**2, axis=1)
-    caution, earlier = np.ones(len(z)), square.copy()
-    active = np.flatnonzero(square > 0)
-    for iteration in range(1, _ITERATIONS):
-        if not active.size:
-            break
-        trial = z[active] + _step(rate[active], jacobian[active], (caution * square)[active])
-        new_rate, new_jacobian, _ = _in_batches(_local, equations, trial)
-        new_rate, new_jacobian = new_rate / units[active], new_jacobian / units[active, :, None]
-        better = np.sum(new_rate**2, axis=1) < square[active]
-        moved = active[better]
-        z[moved], rate[moved] = trial[better], new_rate[better]
-        jacobian[moved], square[moved] = new_jacobian[better], np.sum(rate[moved] ** 2, axis=1)
-        caution[active] *= np.where(better, 0.25, 8)
-        active = active[~is_at_rest(z[active], rate[active], jacobian[active], digits=14)]
-        if iteration % _PATIENCE == 0:
-            active, earlier = active[square[active] < earlier[active] / 2], square.copy()
-    return z
-
-
-def _step(rate: np.ndarray, jacobian: np.ndarray, damping: np.ndarray) -> np.ndarray:
-    """The steps that minimise |rate + jacobian step|^2 + damping |step|^2."""
-    # A state that the loop cannot move, such as a weight with no learning rate, stays put.
-    movable = jacobian.any(axis=2) | (rate != 0)
-    slopes = np.nan_to_num(jacobian, posinf=0, neginf=0) * movable[:, None]
-    size = rate.shape[1]
-    brake = np.maximum(np.sqrt(damping), 1e-12)[:, None, None] * np.eye(size, size + 1)
-    stacked = np.concatenate([np.dstack([slopes, -rate]), brake], axis=1)
-    triangle = np.linalg.qr(stacked, mode="r")[:, :size]
-    return np.linalg.solve(triangle[..., :size], triangle[..., size:])[..., 0] * movable
+def _local(equations: Equations, z: Array) -> tuple[Local, Array]:
+    plant = equations.loop.plant
+    allowed = jnp.all(jnp.asarray(plant.limits(equations.t, z[: len(plant.state_names)])) >= 0)
+    return Local.of(lambda z: equations.evaluate(z)[0], z), allowed

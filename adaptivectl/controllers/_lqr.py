@@ -1,9 +1,9 @@
 """The linear-quadratic regulator of a plant's linearisation."""
 
+import functools
 from typing import Any
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
@@ -13,11 +13,16 @@ from .._errors import InputError, numbers
 from ..loop import (
     ClosedLoop,
     Controller,
+    Local,
     Plant,
     Positive,
     Real,
+    Slope,
     Waveform,
+    balancing,
     check_shape,
+    in_batches,
+    rank,
     revision,
     wrapped,
 )
@@ -65,9 +70,13 @@ class LQR(Controller):
             )
         ClosedLoop(model)  # checks the plant's equations
         self.x = _vector("x", x, model.state_names)
-        self.u, a, b = _trimmed(model, self.x, _vector("u", u, model.input_names))
-        q = weight_matrix("LQR's q", q, len(a), definite=False)
-        self.gain = _optimal_gain(a, b, q, weight_matrix("LQR's r", r, b.shape[1]))
+        q = weight_matrix("LQR's q", q, len(model.state_names), definite=False)
+        # Inputs in these units each cost one.
+        per_cost = np.linalg.inv(
+            np.linalg.cholesky(weight_matrix("LQR's r", r, len(model.input_names)))
+        ).T
+        self.u, a, b = _trimmed(model, self.x, _vector("u", u, model.input_names), per_cost)
+        self.gain = per_cost @ _optimal_gain(a, b @ per_cost, q)
         self.limit = limit
 
     def law(self, t: Array, x: Array, state: None, r: Waveform) -> Array:
@@ -92,46 +101,72 @@ def weight_matrix(name: str, value: Any, size: int, *, definite: bool = True) ->
     check_shape(name, given, (), (size,), (size, size))
     matrix = given if given.ndim == 2 else given * np.eye(size)
     matrix = (matrix + matrix.T) / 2
-    least = np.linalg.eigvalsh(matrix)[0]
-    if least <= 0 if definite else least < -1e-12 * np.abs(matrix).max():
+    sizes = np.sqrt(np.abs(np.diag(matrix)))
+    unweighted, sizes = sizes == 0, np.where(sizes > 0, sizes, 1)
+    least = np.linalg.eigvalsh(matrix / np.outer(sizes, sizes))[0]
+    if matrix[unweighted].any() or (least <= 0 if definite else least < -1e-12):
         kind = "definite" if definite else "semidefinite"
         raise InputError(f"{name} is {given.tolist()}. Give a positive {kind} matrix.")
     return matrix
 
 
 @eqx.filter_jit
-def _local(model: Plant, x: Any, u: Any, revision: int) -> tuple[Array, ...]:
-    def rate(x: Array, u: Array) -> Array:
+@eqx.filter_vmap(in_axes=(None, None, 0))
+def _local(model: Plant, revision: int, point: Array) -> Local:
+    def rate(point: Array) -> Array:
+        x, u = jnp.split(point, [len(model.state_names)])
         return jnp.atleast_1d(jnp.asarray(model.dynamics(jnp.zeros(()), x, u), float))
 
-    return rate(x, u), *jax.jacfwd(rate, (0, 1))(x, u)
+    return Local.of(rate, point)
 
 
-def _trimmed(model: Plant, x: np.ndarray, u: np.ndarray) -> tuple[np.ndarray, ...]:
-    """The input that holds the plant at `x`, by Gauss-Newton steps, with A and B there."""
+def _trimmed(
+    model: Plant, x: np.ndarray, u: np.ndarray, per_cost: np.ndarray
+) -> tuple[np.ndarray, ...]:
+    """The input that holds the plant at `x`, by Gauss-Newton steps, with A and B there.
+
+    Where many do, it is the nearest to `u` by its cost.
+    """
+    look = functools.partial(in_batches, functools.partial(_local, model, revision(model)))
     for _ in range(_TRIM_STEPS):
-        rate, a, b = jax.device_get(_local(model, x, u, revision(model)))
+        point = np.append(np.asarray(x), u)
+        rate, _, terms = (part[0] for part in look(point[None]))
+        a, b = np.hsplit(Slope.at(look, point).matrix, [x.size])
         if not all(np.isfinite(part).all() for part in (rate, a, b)):
             break
-        correction = np.linalg.lstsq(b, rate)[0]
-        if (np.abs(correction) <= 1e-12 * (1 + np.abs(u))).all():
+        # Only spare inputs need the units of their cost.
+        basis = np.diag(balancing(b)[1]) if rank(b) == u.size else per_cost
+        reach, effort = np.abs(b @ basis).sum(axis=1), np.abs(np.linalg.solve(basis, u)).max()
+        needed = np.abs(rate[reach > 0]) / reach[reach > 0]
+        units = terms + reach * (effort or needed.max(initial=0))
+        units = np.where(units > 0, units, 1)
+        correction = np.linalg.lstsq(b @ basis / units[:, None], rate / units)[0]
+        if (np.abs(b @ basis @ correction) <= 1e-12 * units).all():
             # Loose enough for a state that was typed to a few digits.
-            if (np.abs(rate) <= 1e-4 * (np.abs(a) @ (1 + np.abs(x)) + np.abs(b).sum(1))).all():
+            if (np.abs(rate) <= 1e-4 * terms + 1e-12 * units * (reach > 0)).all():
                 return u, a, b
             break
-        u = u - correction
+        u = u - basis @ correction
     raise InputError(
         f"No input was found that holds {type(model).__name__} at x = {x.tolist()}, with finite "
         f"derivatives: its rate there is {rate.tolist()}. Give LQR an equilibrium as x."
     )
 
 
-def _optimal_gain(a: np.ndarray, b: np.ndarray, q: np.ndarray, r: np.ndarray) -> np.ndarray:
+def _optimal_gain(a: np.ndarray, b: np.ndarray, q: np.ndarray) -> np.ndarray:
+    """The gain for inputs of unit cost. The Riccati equation is solved in units of its own."""
+    hamiltonian = np.block([[a, b @ b.T], [q, a.T]])
+    pace = np.abs(np.linalg.eigvals(np.abs(hamiltonian))).max() or 1.0
+    np.fill_diagonal(hamiltonian, 0)  # which scaling cannot change, and would stop it short
+    factors = scipy.linalg.matrix_balance(hamiltonian, permute=False, separate=True)[1][0]
+    sizes = np.sqrt(factors[: len(a)] / factors[len(a) :])
+    a, b = a * sizes / sizes[:, None] / pace, b / sizes[:, None] / np.sqrt(pace)
+    q = q * np.outer(sizes, sizes) / pace
     try:
-        gain = np.linalg.solve(r, b.T @ scipy.linalg.solve_continuous_are(a, b, q, r))
+        gain = b.T @ scipy.linalg.solve_continuous_are(a, b, q, np.eye(b.shape[1]))
         poles = np.linalg.eigvals(a - b @ gain)
         if poles.real.max() < -1e-12 * np.abs(poles).max():
-            return gain
+            return np.asarray(gain * np.sqrt(pace) / sizes)
     except np.linalg.LinAlgError:
         pass
     raise InputError(

@@ -25,6 +25,7 @@ from ..loop import (
     check_shape,
     has_angles,
     is_traced,
+    rank,
     wrapped,
 )
 from ..plants._state_space import input_matrix, square_matrix
@@ -68,10 +69,12 @@ class _ModelReference(Controller):
         poles = np.linalg.eigvals(model_a)
         if poles.real.max() >= 0:
             raise InputError(
-                f"{name}'s model_a has poles at {poles.round(6).tolist()}. Give a stable model, "
+                f"{name}'s model_a has poles at {poles.tolist()}. Give a stable model, "
                 "with every pole in the left half-plane."
             )
-        if not np.allclose(q, q.T) or np.linalg.eigvalsh(q).min() <= 0:
+        sizes = np.sqrt(np.abs(np.diag(q)))
+        shares = np.asarray(q) / np.outer(sizes, sizes) if sizes.all() else np.zeros(q.shape)
+        if not np.allclose(shares, shares.T) or np.linalg.eigvalsh(shares).min() <= 0:
             raise InputError(
                 f"{name}'s q is {self.q.tolist()}. Give a symmetric, positive definite one."
             )
@@ -261,8 +264,8 @@ class IndirectMRAC(_ModelReference):
                 f"IndirectMRAC's least_effectiveness is {self.least_effectiveness:g}. Give a "
                 "share of the nominal b, below 1."
             )
-        reach = np.linalg.matrix_rank(np.hstack([b, model_a - a, model_b]), rtol=1e-9)
-        if not reach == np.linalg.matrix_rank(b) == b.shape[1]:
+        change = np.where(np.isclose(model_a, a, rtol=1e-9, atol=0), 0, model_a - a)
+        if not rank(np.hstack([b, change, model_b])) == rank(b) == b.shape[1]:
             raise InputError(
                 "No gains turn IndirectMRAC's a and b into its model. Give a b with independent "
                 "columns, whose span holds the columns of model_b and of model_a - a."
@@ -290,7 +293,9 @@ class IndirectMRAC(_ModelReference):
         features, floor = self._features_at(x), self.least_effectiveness
         delta_a, delta_b, weights = jnp.split(self._joined(state), [x.size, x.size + 1], axis=1)
         effectiveness = 1 + delta_b[:, 0]
-        nominal = jnp.linalg.solve(b.T @ b, b.T @ jnp.hstack([model_a - a, model_b]))
+        sizes = jnp.sum(b**2, axis=1)  # so that no state's units drown another's equation
+        weighted = b.T / jnp.where(sizes > 0, sizes, 1)
+        nominal = jnp.linalg.solve(weighted @ b, weighted @ jnp.hstack([model_a - a, model_b]))
         push = nominal @ jnp.concatenate([x, wanted]) - delta_a @ x - weights @ features
         u = push / jnp.maximum(effectiveness, floor)
 

@@ -2,7 +2,6 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array
 
 from .._errors import InputError
@@ -16,6 +15,7 @@ from ..loop import (
     Waveform,
     check_shape,
     is_traced,
+    rank,
 )
 from ._state_feedback import deviation, difference
 
@@ -54,7 +54,7 @@ class SlidingMode(Controller):
                 check_shape(f"SlidingMode's {name}", getattr(self, name), (), shape[:1])
         start = jnp.asarray(self.model.default_start(), float)
         authority = surface @ self._affine_parts(jnp.zeros(()), start)[1]
-        if not is_traced(authority) and np.linalg.matrix_rank(authority) < shape[0]:
+        if not is_traced(authority) and rank(authority) < shape[0]:
             raise InputError(
                 f"SlidingMode's surface is {self.surface.tolist()}, and the input does not steer "
                 "it at the model's default start. Give weight to the states that the input drives."

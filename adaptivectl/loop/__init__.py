@@ -1,7 +1,8 @@
 """What a loop is: its parts, its hardware, its signals and what is measured of them."""
 
 from ..engine import is_traced
-from ._angles import has_angles, wrapped
+from ._angles import has_angles, short_way, wrapped
+from ._balancing import balancing, rank
 from ._closed_loop import ClosedLoop
 from ._controller import Action, Controller
 from ._course import Trend
@@ -15,6 +16,7 @@ from ._parameters import parameter, parameter_paths, parameter_sign
 from ._part import NonNegative, Part, Positive, Real, check_shape, describe
 from ._plant import Plant, state_scales
 from ._revision import loop_revision, revision, snapshot_shapes, unedited
+from ._slopes import ROUNDING, Local, Slope, beside, in_batches
 from ._snapshot import Snapshot
 from ._trial import Column, Trial
 from ._verdict import Outcome
@@ -22,6 +24,7 @@ from .metrics import Metric
 from .waveforms import Waveform
 
 __all__ = [
+    "ROUNDING",
     "Action",
     "ClosedLoop",
     "Column",
@@ -29,6 +32,7 @@ __all__ = [
     "Dynamics",
     "Hardware",
     "Interval",
+    "Local",
     "Metric",
     "NonNegative",
     "Outcome",
@@ -36,6 +40,7 @@ __all__ = [
     "Plant",
     "Positive",
     "Real",
+    "Slope",
     "Snapshot",
     "State",
     "Trend",
@@ -43,17 +48,22 @@ __all__ = [
     "TrialBatch",
     "Waveform",
     "Windowed",
+    "balancing",
+    "beside",
     "check_shape",
     "describe",
     "digest",
     "has_angles",
+    "in_batches",
     "is_traced",
     "length",
     "loop_revision",
     "parameter",
     "parameter_paths",
     "parameter_sign",
+    "rank",
     "revision",
+    "short_way",
     "snapshot_shapes",
     "state_scales",
     "trial_report",

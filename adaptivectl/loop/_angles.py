@@ -41,7 +41,7 @@ def has_angles(r: Waveform) -> bool:
     return isinstance(r, _WithAngles)
 
 
-def short_way(error: Array, angles: np.ndarray) -> Array:
+def short_way(error: Any, angles: np.ndarray) -> Array:
     """`error`, within half a turn of zero wherever `angles` is true."""
     if not angles.any():
         return error

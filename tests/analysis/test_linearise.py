@@ -112,6 +112,11 @@ def test_a_pendulums_equilibria_are_given_once_a_turn(torque, angles):
     assert [at.stability for at in found] == ["stable", "unstable"][: len(angles)]
 
 
+def test_a_filtered_angle_is_given_once_a_turn_too():
+    (only,) = ac.equilibria(ac.ClosedLoop(Pendulum(), ac.controllers.PID(4, 1, 1), reference=3))
+    assert (only.x.tolist(), only.stability) == (pytest.approx([3, 0]), "stable")
+
+
 def test_a_law_that_is_not_periodic_keeps_its_turns():
     class Spring(ac.Controller):
         def law(self, t, x, state, r):

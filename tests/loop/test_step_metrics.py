@@ -40,12 +40,8 @@ def test_any_step_in_any_units_agrees_with_step_info(seed):
     before, value = size * random.uniform(-2, 2, 2)
     step = w.Step(value, time=unit * random.uniform(150, 200), before=before)
     loop = ac.ClosedLoop(SecondOrder(1 / unit, damping), PID(kp, ki / unit), reference=step)
-    table = ac.sweep(loop, t1=step.time + 90 * unit, metrics=BOTH, **OLD(size))
+    table = ac.sweep(loop, t1=step.time + 90 * unit, metrics=BOTH, escape=np.inf, atol=1e-10 * size)
     assert_agrees(table, step_info(closed(kp, ki, damping)), unit)
-
-
-def OLD(size):
-    return {"escape": np.inf, "atol": 1e-10 * size}
 
 
 def test_a_batch_in_which_only_some_runs_have_a_steady_error(integrator):
