@@ -6,6 +6,7 @@ from ._curves import Quintic, largest_size, may_exceed
 from ._dependence import is_affine
 from ._diffrax import solve
 from ._gauge import resolution
+from ._rounding import term_sizes
 from ._supervision import Accuracy, positive_scalar
 from ._switches import Watched
 from ._system import (
@@ -53,5 +54,6 @@ __all__ = [
     "random_shares",
     "resolution",
     "solve",
+    "term_sizes",
     "timing_leaves",
 ]

@@ -5,6 +5,7 @@ term of each sum is changed by a tiny random share, and autodiff carries the cha
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -26,7 +27,7 @@ def rounding_in(
 
     Random changes can cancel by chance, so each new positive `seed` draws others.
     """
-    share, mix = float(jnp.finfo(t.dtype).eps) ** 0.73, jnp.sin(1e3 * jnp.log(seed))
+    share, mix = _share(t), jnp.sin(1e3 * jnp.log(seed))
     program, random = Program(field, t, y), np.random.default_rng(0)
 
     def shares(like: Any) -> Any:
@@ -43,8 +44,18 @@ def rounding_in(
         values.update(zip(operation.outputs, results, strict=True))
         outputs = zip(operation.outputs, pushed, strict=False)
         changes.update({number: d for number, d in outputs if program.is_real(number)})
-    size = jnp.abs(changes.get(program.results[0], jnp.zeros_like(y)))
+    size = jnp.abs(changes.get(program.results[0], jnp.zeros_like(values[program.results[0]])))
     return jnp.where(size < jnp.inf, size, 0)
+
+
+def term_sizes(function: Callable[[Array], Array], y: Array) -> Array:
+    """About how large the terms are that add up to each entry of `function(y)`."""
+    zero = jnp.zeros_like(y, shape=())
+    return rounding_in(lambda _, y: function(y), zero, y, zero, zero + 1) / _share(y)
+
+
+def _share(like: Array) -> float:
+    return math.pow(jnp.finfo(like.dtype).eps, 0.73)
 
 
 def _push(operation: Operation, given: list[Any], moved: dict[int, Any]) -> tuple[Any, Any]:

@@ -11,7 +11,7 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PyTree
 
-from ..engine import Accuracy, Batch, Ending, Execution, Progress, Reason, solve
+from ..engine import Accuracy, Batch, Ending, Execution, Progress, Reason, frozen, solve
 from ._revision import snapshot_shapes
 from ._step_metrics import Timed
 from ._trial import Trial
@@ -25,7 +25,8 @@ class _Repeatable(Trial):
         return cls(**{f.name: getattr(trial, f.name) for f in dataclasses.fields(trial)})
 
     def bind(self, row: Array) -> Self:
-        flat, unravel = ravel_pytree(jax.tree.map(jnp.zeros_like, _hindsight_shapes(self)))
+        blank = jax.tree.map(lambda v: jnp.zeros_like(row, shape=v.shape), _hindsight_shapes(self))
+        flat, unravel = ravel_pytree(blank)
         return _knowing(super().bind(row[: row.size - flat.size]), unravel(row[-flat.size :]))
 
     def report(self, ending: Ending) -> dict[str, Any]:
@@ -42,9 +43,9 @@ def _hindsight_shapes(trial: Trial) -> dict[str, PyTree]:
     parts = jax.tree.leaves(trial.metrics, is_leaf=lambda part: isinstance(part, Timed))
     if not any(isinstance(part, Timed) for part in parts):  # which spares the rest a trace
         return {}
-    return eqx.filter_eval_shape(
-        _first_hindsight, trial.metrics, snapshot_shapes(trial.loop, trial.revision)
-    )
+    now = snapshot_shapes(trial.loop, trial.revision)
+    now = jax.tree.map(lambda v: jax.ShapeDtypeStruct(v.shape, trial.t1.dtype), now)
+    return eqx.filter_eval_shape(_first_hindsight, trial.metrics, now)
 
 
 @eqx.filter_jit
@@ -55,8 +56,7 @@ def _first_hindsight(metrics: Any, now: Any) -> dict[str, PyTree]:
 def trial_report(trial: Trial, accuracy: Accuracy, **options: Any) -> dict[str, Any]:
     """The report of a bound trial, from `solve`. A first pass has no derivative, and needs none."""
     if jax.tree.leaves(_hindsight_shapes(trial)):
-        arrays, rest = eqx.partition((_Repeatable.of(trial), accuracy), eqx.is_array)
-        first, fixed = eqx.combine(jax.lax.stop_gradient(arrays), rest)
+        first, fixed = frozen((_Repeatable.of(trial), accuracy))
         trial = _knowing(trial, solve(first, fixed, None).report["hindsight"])
     return solve(trial, accuracy, None, **options).report  # type: ignore[no-any-return]
 

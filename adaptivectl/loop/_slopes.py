@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import core
 from jaxtyping import Array
 
-_SUMS = {"add", "sub", "dot_general", "reduce_sum"}
+from ..engine import term_sizes
+
 _BATCH = 16  # one size, so that one compilation serves any number of points
 # Shares of a number's size: the error that rounding may leave, and two distances to look from.
 ROUNDING, _NEAR, _FAR = 1e-13, 2.0**-36, 2.0**-26
@@ -26,15 +26,9 @@ class Local(NamedTuple):
 
     @classmethod
     def of(cls, function: Callable[[Array], Array], z: Array) -> "Local":
-        def shaken(shares: Array) -> Array:
-            return _shaken(function, z, shares)
-
-        jacobian = jax.jacfwd(function)(z)
-        changes, value = jax.jacfwd(lambda shares: (shaken(shares),) * 2, has_aux=True)(
-            jnp.zeros(2)
-        )
+        value, jacobian = function(z), jax.jacfwd(function)(z)
         jacobian = jnp.where(jnp.isfinite(value)[:, None], jacobian, jnp.nan)
-        terms = jnp.hstack([changes, jacobian * z, value[:, None]])
+        terms = jnp.column_stack([term_sizes(function, z), jacobian * z, value])
         return cls(value, jacobian, jnp.where(jnp.isfinite(terms), abs(terms), 0).sum(axis=1))
 
     def is_zero(self, z: np.ndarray, doubt: Any = 0.0) -> Any:
@@ -48,32 +42,6 @@ class Local(NamedTuple):
 
 
 Look = Callable[[np.ndarray], Local]
-
-
-def _shaken(function: Callable[[Array], Array], z: Array, shares: Array) -> Array:
-    """`function(z)`, with each term of each sum changed by a random mixture of the `shares`."""
-    closed, random = jax.make_jaxpr(function)(z), np.random.default_rng(0)
-    jaxpr = closed.jaxpr
-    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, z], strict=True))
-
-    def read(atom: Any) -> Any:
-        return atom.val if isinstance(atom, core.Literal) else known[atom]
-
-    def shake(term: Any) -> Any:
-        if jnp.result_type(term) != shares.dtype:
-            return term
-        return term * (1 + random.normal(size=(*jnp.shape(term), shares.size)) @ shares)
-
-    for equation in jaxpr.eqns:
-        given = {a: known[a] for a in equation.invars if not isinstance(a, core.Literal)}
-        if equation.primitive.name in _SUMS:
-            given = {atom: shake(term) for atom, term in given.items()}
-        alone = jaxpr.replace(
-            constvars=[], invars=list(given), outvars=equation.outvars, eqns=[equation]
-        )
-        results = jax.core.eval_jaxpr(alone, [], *given.values())
-        known.update(zip(equation.outvars, results, strict=True))
-    return jnp.asarray(read(jaxpr.outvars[0]))
 
 
 def in_batches(function: Callable[[np.ndarray], Any], rows: np.ndarray) -> Any:

@@ -40,7 +40,7 @@ def test_any_step_in_any_units_agrees_with_step_info(seed):
     before, value = size * random.uniform(-2, 2, 2)
     step = w.Step(value, time=unit * random.uniform(150, 200), before=before)
     loop = ac.ClosedLoop(SecondOrder(1 / unit, damping), PID(kp, ki / unit), reference=step)
-    table = ac.sweep(loop, t1=step.time + 90 * unit, metrics=BOTH, escape=np.inf, atol=1e-10 * size)
+    table = ac.sweep(loop, t1=step.time + 90 * unit, metrics=BOTH)
     assert_agrees(table, step_info(closed(kp, ki, damping)), unit)
 
 
@@ -52,6 +52,12 @@ def test_a_batch_in_which_only_some_runs_have_a_steady_error(integrator):
     )
     for row, ki in enumerate([0, 0.3]):
         assert_agrees(table.isel({"controller.ki": row}), step_info(closed(1, ki)))
+
+
+def test_single_precision_repeats_the_run_too():
+    loop, wanted = ac.ClosedLoop(Lag(), disturbance=2), {"rise": m.rise_time("x")}
+    table = ac.sweep(loop, t1=20, metrics=wanted, precision="float32", rtol=1e-5)
+    assert table["rise"].item() == pytest.approx(np.log(9), rel=1e-3)
 
 
 def test_an_unannounced_step_and_a_step_of_the_disturbance():
