@@ -5,6 +5,7 @@ from collections.abc import Callable
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from adaptivectl.compiler import Kernel
 
@@ -27,6 +28,11 @@ class Once(eqx.Module):
 
     def result(self, row, state):
         return state[1]
+
+
+def flushed(x):
+    """XLA and native code take a subnormal number for zero, and NumPy does not."""
+    return np.where(np.abs(x) < np.finfo(x.dtype).tiny, np.copysign(0, x), x)
 
 
 def natively(function, rows, *shared, target=None):

@@ -209,7 +209,7 @@ def multiply(a: Node, b: Node) -> Node:
 @rule("add", "add_any")
 def _add(graph: Graph, a: np.ndarray, b: np.ndarray) -> np.ndarray:
     for zeros, other in ((a, b), (b, a)):
-        if all(node.equals(0) for node in zeros.flat):  # XLA drops it, even from a minus zero
+        if zeros.flat[0].equals(0) and len(set(zeros.flat)) == 1:  # XLA drops it, even from -0
             return np.broadcast_arrays(other, zeros)[0]
     return each(add, a, b)
 

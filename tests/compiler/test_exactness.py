@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from native import Once, natively
+from native import Once, flushed, natively
 
 import adaptivectl  # noqa: F401  (float64)
 from adaptivectl.compiler import as_derivative, sparse, subroutine
@@ -40,9 +40,9 @@ CATALOGUE = {
     },
     "rr r": named(lax, "add sub mul div rem pow atan2 max min")
     | named(jnp, "subtract multiply divide mod")
+    | {"masked": lambda x, y: (x > 0) * y, "masked sum": lambda x, y: jnp.full(3, (x > 0) @ y)}
     | {"dot": lambda x, y: jnp.full(3, x @ y)},
     "rrr r": {"clamp": lax.clamp, "either": lambda x, y, z: jnp.where(x > y, x * z, y + z)},
-    "tr r": {"masked": lambda c, x: c * x, "masked sum": lambda c, x: jnp.full(3, c @ x)},
     "trr r": {"where": jnp.where, "cond": lambda c, x, y: lax.cond(c[0], lambda: x, lambda: y)},
     "rw r": {
         "take": lambda x, i: x[i],
@@ -74,7 +74,7 @@ CATALOGUE = {
     | {"dot": lambda i, j: jnp.full(3, i @ j)},
     "ww t": named(lax, "lt ge eq"),
     "w r": {"as real": lambda i: i},
-    "t r": {"as real": lambda c: c},
+    "t r": {"as minus one": lambda c: -c.astype(float)},
     "tt t": named(jnp, "logical_and logical_xor add multiply maximum less")
     | {"dot": lambda c, d: jnp.full(3, c @ d)},
 }
@@ -117,6 +117,8 @@ def for_rows(function):
 def agree(ours, theirs, slack=0):
     if ours.dtype.kind != "f":
         return ours == theirs
+    # A subnormal remainder comes from the C library, and is zero to every later operation.
+    ours, theirs = map(flushed, (ours, theirs))
     with np.errstate(all="ignore"):
         allowed = 64 * np.finfo(ours.dtype).eps * (np.abs(theirs) + slack)
         close = np.isfinite(theirs) & (ours != theirs) & (np.abs(ours - theirs) <= allowed)
@@ -166,10 +168,15 @@ def test_every_operation_of_a_random_program_gives_what_jax_gives(seed):
 
 def check(name, function, given, ours):
     with np.errstate(all="ignore"):
-        sizes = functools.reduce(np.multiply, (np.abs(v.astype(float)) for v in given))
-    slack = np.nan_to_num(sizes, posinf=0).sum(1, keepdims=True) if name in CANCELLING else 0
+        terms = given[1:] if name == "masked sum" else given
+        sizes = functools.reduce(np.multiply, (np.abs(v.astype(float)) for v in terms))
+        slack = np.nan_to_num(sizes, posinf=0).sum(1, keepdims=True) if name in CANCELLING else 0
     theirs = np.asarray(for_rows(function)(*given))
     right = agree(ours, theirs, slack)
+    if name == "dot" and ours.dtype.kind == "f":
+        # A product overflows only if it is not fused with its sum, which either may choose.
+        overflows = np.isfinite(given).all(0) & (sizes > np.finfo(ours.dtype).max)
+        right |= overflows.any(1, keepdims=True) & ~np.isfinite(ours) & ~np.isfinite(theirs)
     if not right.all():
         # XLA has rewrites of its own for a literal, such as dropping a sum with zero.
         fixed = [v[0] if v.tobytes() == v[:1].tobytes() * len(v) else None for v in given]

@@ -13,7 +13,7 @@ import scipy.special
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from jax.extend.random import threefry2x32_p
-from native import Once, natively
+from native import Once, flushed, natively
 
 import adaptivectl  # noqa: F401  (float64)
 from adaptivectl.compiler import Kernel, Unsupported, subroutine
@@ -27,11 +27,6 @@ def assert_same_as_xla(function, rows, *shared, target=None):
     for ours, theirs in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         assert ours.dtype == theirs.dtype
         np.testing.assert_allclose(ours, theirs, rtol=1e-9, atol=1e-11)
-
-
-def flushed(x):
-    """XLA and native code take a subnormal number for zero, and NumPy does not."""
-    return np.where(np.abs(x) < np.finfo(float).tiny, np.copysign(0, x), x)
 
 
 def whole_range(seed):
