@@ -128,7 +128,7 @@ def lyapunov_estimate(loop: ClosedLoop, q: Any = None) -> LyapunovEstimate:
 
     P solves A' P + P A = -q for the slow model's A, where `q` is a number, a diagonal or a
     matrix. By default each state is weighed against its declared scale or, with none, against
-    one. The ellipsoid is invariant for that linear model alone. It says nothing certain
+    its c. The ellipsoid is invariant for that linear model alone. It says nothing certain
     about a finite eta or a nonlinear plant, so `check` it against a sampled region.
     """
     model = stable_slow_model(loop)
@@ -137,10 +137,17 @@ def lyapunov_estimate(loop: ClosedLoop, q: Any = None) -> LyapunovEstimate:
             f"hardware.lag is {loop.hardware.lag}, and the estimate is for the plant's states "
             "alone. Estimate without the lag, and check that against samples with it."
         )
-    gain = (1 / np.asarray(loop.controller.c)) @ model.C[:-1]  # type: ignore[union-attr]
+    weights = model.C[:-1] / np.asarray(loop.controller.c)[:, None]  # type: ignore[union-attr]
+    gain = weights.sum(axis=0)
     if q is None:
         declared = np.asarray(state_scales(loop.plant))
-        q = np.where(declared > 0, declared, 1) ** -2.0
+        q = np.sum(weights**2, axis=0)
+        q[declared > 0] = declared[declared > 0] ** -2
+        if not q.all():
+            raise InputError(
+                f"The neuron does not see {loop.plant.state_names[q.argmin()]}, so c gives it no "
+                "weight. Give q, or declare that state in the plant's scales."
+            )
     q = weight_matrix("q", q, len(model.A))
     # In the units of q, since the solver does no scaling of its own.
     sizes = np.diag(q) ** -0.5

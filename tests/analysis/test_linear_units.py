@@ -84,7 +84,7 @@ def test_the_lyapunov_estimate_in_any_units(seed):
         chain = np.eye(3, k=1) * sizes[:, None] / sizes
         plant = ac.plants.StateSpace(chain / second, [0, 0, sizes[2] / second])
         loop = ac.ClosedLoop(plant, SingleNeuron(sizes * [1, 0.5, 0.5], 10))
-        found = ac.analysis.lyapunov_estimate(loop, sizes**-2)
+        found = ac.analysis.lyapunov_estimate(loop)
         return found.ratio(sizes * [0.1, -0.2, 0.3]).item(), found.volume / sizes.prod()
 
     *sizes, second = 10 ** np.random.default_rng(seed).uniform(-9, 9, 4)

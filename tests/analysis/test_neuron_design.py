@@ -99,7 +99,7 @@ def test_the_chain_approaches_the_slow_model_in_proportion_to_one_over_eta(chain
     ],
 )
 def test_the_papers_ellipsoid(c, level, start, ratio):
-    estimate = lyapunov_estimate(neuron_loop(c))
+    estimate = lyapunov_estimate(neuron_loop(c), q=1)
     assert estimate.level == pytest.approx(level, abs=1e-8)
     assert estimate.ratio(start) == pytest.approx(ratio, rel=5e-4)
 
@@ -115,7 +115,7 @@ def test_the_ellipsoid_follows_the_reference_and_touches_a_tighter_saturation(ch
 def test_coverage_and_failures_for_each_learning_rate(chain):
     rates = {"controller.eta": [0.5, 10]}
     sampled = ac.region_of_attraction(chain, ac.Grid(x1=AXIS, x2=AXIS), t1=60, over=rates)
-    estimate = lyapunov_estimate(chain)
+    estimate = lyapunov_estimate(chain, q=1)
     check = estimate.check(sampled)
     plane = np.stack(np.meshgrid(AXIS, AXIS, [0], indexing="ij"), axis=-1).reshape(41, 41, 3)
     inside = np.einsum("...i,ij,...j", plane, estimate.P, plane) <= estimate.level
@@ -146,7 +146,7 @@ def test_a_users_estimate_that_is_too_large_is_caught():
 
 
 def test_the_outline_is_the_slice_over_a_grid_and_the_projection_over_a_box(chain):
-    estimate = lyapunov_estimate(chain)
+    estimate = lyapunov_estimate(chain, q=1)
     sampled = ac.region_of_attraction(chain, ac.Grid(x1=AXIS, x2=AXIS, x3=[0.2, 3]), t1=30)
     (line,) = ac.plots.estimate_over_map(sampled.sel(x3=0.2), estimate, x="x2").axes[0].lines
     x2, x1 = line.get_data()

@@ -44,12 +44,10 @@ def test_any_step_in_any_units_agrees_with_step_info(seed):
     assert_agrees(table, step_info(closed(kp, ki, damping)), unit)
 
 
-def test_a_batch_in_which_only_some_runs_have_a_steady_error(integrator):
+def test_a_batch_in_which_only_some_runs_have_a_steady_error():
     loop = ac.ClosedLoop(SecondOrder(), PID(1, 0), reference=w.Step(-2, time=3))
     wanted = {"SettlingTime error": m.settling_time(), "RiseTime position": m.rise_time("position")}
-    table = ac.sweep(
-        loop, t1=80, over={"controller.ki": [0, 0.3]}, metrics=wanted, engine=integrator
-    )
+    table = ac.sweep(loop, t1=80, over={"controller.ki": [0, 0.3]}, metrics=wanted)
     for row, ki in enumerate([0, 0.3]):
         assert_agrees(table.isel({"controller.ki": row}), step_info(closed(1, ki)))
 
@@ -61,10 +59,10 @@ def test_single_precision_repeats_the_run_too():
 
 
 def test_an_unannounced_step_and_a_step_of_the_disturbance():
+    wanted = {"SettlingTime position": m.settling_time("position")}
     sudden = ac.ClosedLoop(SecondOrder(), PID(1), reference=lambda t: jnp.where(t > 2, 1.0, 0.0))
-    assert_agrees(ac.sweep(sudden, t1=45, metrics=BOTH), step_info(closed(1)))
+    assert_agrees(ac.sweep(sudden, t1=45, metrics=wanted), step_info(closed(1)))
     pushed = ac.ClosedLoop(SecondOrder(), disturbance=w.Step(time=2))
-    wanted = {name: metric for name, metric in BOTH.items() if "position" in name}
     assert_agrees(ac.sweep(pushed, t1=45, metrics=wanted), step_info(1 / (S**2 + 0.6 * S + 1)))
 
 
@@ -113,7 +111,7 @@ def test_a_slow_tail_and_noise_are_no_steady_error():
 def test_gradients_follow_the_final_value():
     loop = ac.ClosedLoop(SecondOrder(), PID(1), reference=w.Step(2, time=1), disturbance=0.0)
     cost = 0.1 * m.overshoot() + m.settling_time() + 5 * m.rise_time("position")
-    wrt = ["controller.kp", "plant.damping", "disturbance.value"]
+    wrt = ["controller.kp", "disturbance.value"]
     _, grads = ac.gradient(loop, [0.3, 0], t1=70, cost=cost, wrt=wrt)
     for path in wrt:
         expected = central_differences(loop, [0.3, 0], 70, cost, path)

@@ -98,7 +98,7 @@ def _stability_claims(example: _Example, run: Run) -> list[Claim]:
         )
     ]
     if name in _STARTS_INSIDE:
-        ratio = float(lyapunov_estimate(run.loop).ratio(example.start))
+        ratio = float(lyapunov_estimate(run.loop, q=1).ratio(example.start))
         effort = abs(np.sum(np.divide(example.start, example.c)))
         claims.append(
             Claim.that(
@@ -193,7 +193,7 @@ def _region(example: _Example) -> tuple[Claim, Figure, Table]:
     sampled = region_of_attraction(
         example.loop, Grid(x1=axis, x2=axis), t1=60, over={"controller.eta": rates}, escape=50
     )
-    estimate = lyapunov_estimate(example.loop)
+    estimate = lyapunov_estimate(example.loop, q=1)
     check = estimate.check(sampled)
     figure = estimate_over_map(sampled, estimate)
     figure.suptitle("Not in the paper: its estimate over a sampled map, at x3 = 0")
