@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from .._errors import InputError, numbers
-from ..engine import Accuracy, Execution, Reason, is_traced, solve
+from ..engine import Accuracy, Execution, Reason, halting, is_traced, solve
 from ..loop import (
     ClosedLoop,
     Metric,
@@ -190,7 +190,9 @@ def simulate(
     times = len(ts) if np.iterable(ts) and isinstance(ts, Sized) else _SAVED_POINTS
     remedy = "Give fewer in `ts`. Metrics need none, and `stream` takes any number of runs."
     check_room(f"{times:,} saved times", _COPIES * times * sample_bytes(trial), remedy)
-    report, samples = _solve_row(trial, accuracy, row, _saved_times(ts, trial.t1), forward_mode)
+    with halting(accuracy) as haltable:
+        solved = _solve_row(trial, haltable, row, _saved_times(ts, trial.t1), forward_mode)
+        report, samples = solved if is_traced(solved) else jax.block_until_ready(solved)
     leaves, tree = jax.tree.flatten((trial, accuracy, row))
     arrays, rest = eqx.partition(tuple(leaves), eqx.is_array)
     verdict = (report[name] for name in VERDICT)

@@ -6,6 +6,7 @@ from ._curves import Quintic, largest_size, may_exceed
 from ._dependence import is_affine
 from ._diffrax import solve
 from ._gauge import resolution
+from ._halt import halting
 from ._rounding import term_sizes
 from ._supervision import Accuracy, positive_scalar
 from ._switches import Watched
@@ -44,6 +45,7 @@ __all__ = [
     "frozen",
     "full_precision",
     "greater",
+    "halting",
     "is_affine",
     "is_traced",
     "largest_size",

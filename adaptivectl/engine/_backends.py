@@ -17,6 +17,7 @@ from jaxtyping import Array
 
 from ..compiler import Kernel
 from ._diffrax import solve
+from ._halt import Halt
 from ._lanes import LaneResult, Lanes
 from ._system import choose
 
@@ -91,14 +92,18 @@ class Xla:
         numbers, rest = eqx.partition(lanes, eqx.is_array)
         arrays, tree = jax.tree.flatten(numbers)
 
-        def run(arrays: Arrays, rows: Array, count: Array) -> LaneResult:
-            return program(eqx.combine(jax.tree.unflatten(tree, arrays), rest), rows, count)
+        def run(arrays: Arrays, rows: Array, count: Array, halt: Array) -> LaneResult:
+            lanes = eqx.combine(jax.tree.unflatten(tree, arrays), rest)
+            accuracy = dataclasses.replace(lanes.accuracy, halt=halt)
+            return program(dataclasses.replace(lanes, accuracy=accuracy), rows, count)
 
         self._empty = np.zeros((capacity, *row.shape), row.dtype)
         with full_precision(devices[0].platform):
             self._compiled = [
                 jax.jit(run)
-                .lower(*jax.device_put((arrays, self._empty, np.int32(0)), device))
+                .lower(
+                    *jax.device_put((arrays, self._empty, np.int32(0)), device), Halt().on(device)
+                )
                 .compile({"xla_cpu_prefer_vector_width": 512} if device.platform == "cpu" else {})
                 for device in devices
             ]
@@ -108,7 +113,11 @@ class Xla:
         workers = max(crew.threads if self._devices[0].platform == "cpu" else 1, len(self._devices))
         size = min(len(self._empty), math.ceil(len(rows) / workers))
         pieces = [rows[first : first + size] for first in range(0, len(rows), size)]
-        cancelled = threading.Event()
+        cancelled, halt = threading.Event(), Halt()
+
+        def cancel() -> None:
+            cancelled.set()
+            halt.set()
 
         def run(index: int) -> Any:
             if cancelled.is_set():
@@ -117,7 +126,7 @@ class Xla:
             padded = self._empty.copy()
             padded[: len(piece)], padded[len(piece) :] = piece, piece[0]
             inputs = jax.device_put((arrays, padded, np.int32(len(piece))), self._devices[turn])
-            results = self._compiled[turn](*inputs)
+            results = self._compiled[turn](*inputs, halt.on(self._devices[turn]))
             return jax.tree.map(lambda values: np.asarray(values)[: len(piece)], results)
 
         futures = [crew.pool.submit(run, index) for index in range(len(pieces))]
@@ -125,7 +134,7 @@ class Xla:
             futures,
             lambda: sum(len(p) for p, f in zip(pieces, futures, strict=True) if f.done()),
             lambda: jax.tree.map(lambda *p: np.concatenate(p), *(f.result() for f in futures)),
-            cancelled.set,
+            cancel,
         )
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import os
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -26,6 +27,7 @@ from ._backends import (
     refilled_lanes,
     single_lane,
 )
+from ._growth import growing_pace
 from ._lanes import LaneResult, Lanes
 from ._supervision import Accuracy
 from ._system import System
@@ -35,6 +37,7 @@ Precision = Literal["float64", "float32"]
 Progress = Callable[[int, int], None]
 
 _BLOCK_ROWS = 2**16
+_JACOBIAN_CELLS_AT_ONCE = 2**24
 _POLL_SECONDS = 0.1
 # Lanes, and rows a call, by platform.
 _XLA_SIZES = {"cpu": (64, 2048), "gpu": (2**15, _BLOCK_ROWS)}
@@ -114,7 +117,7 @@ def _compile(
 ) -> tuple[Backend, str, str]:
     """A backend, the name of its path, and why that path was taken."""
     lanes, engine, device = problem.lanes(wrt, implicit), execution.engine, execution.device
-    row = jax.ShapeDtypeStruct((columns,), execution.precision)
+    row = jax.ShapeDtypeStruct((columns + implicit,), execution.precision)
     solver = lanes.accuracy.solver
     why = f"engine={engine!r} was asked for"
     if solver is not None and not isinstance(solver, diffrax.AbstractERK) and engine != "diffrax":
@@ -170,7 +173,7 @@ class Batch:
         anywhere = dataclasses.replace(execution, threads=None)
         self._compile = functools.partial(_compile, problem, columns, anywhere, wrt)
         self._explicit, self.path, self.path_reason = self._compile(implicit=False)
-        self.stiff_rows = 0
+        self._problem, self._wrt, self.stiff_rows = problem, wrt, 0
 
     def run(
         self,
@@ -220,10 +223,23 @@ class Batch:
 
     def _redo_stiff(self, block: np.ndarray, result: LaneResult, crew: Crew) -> None:
         stiff = np.flatnonzero(result.too_stiff)
-        if stiff.size:
-            self.stiff_rows += stiff.size
-            work = self._compile(implicit=True)[0].launch(self._arrays, block[stiff], crew)
-            _assign(result, stiff, _finish(work, lambda done: None))
+        if not stiff.size:
+            return
+        self.stiff_rows += stiff.size
+        backend, lanes = self._compile(implicit=True)[0], self._problem.lanes(self._wrt, True)
+
+        def redo(picks: np.ndarray, longest: np.ndarray) -> Any:
+            work = backend.launch(self._arrays, np.c_[block[picks], longest], crew)
+            found = _finish(work, lambda done: None)
+            _assign(result[:3], picks, found[:3])
+            return found.ending
+
+        pieces = math.ceil(stiff.size * lanes.sizes[0] ** 2 / _JACOBIAN_CELLS_AT_ONCE)
+        for picks in np.array_split(stiff, min(pieces, stiff.size)):
+            jacobians, steps = redo(picks, np.full(picks.size, np.inf))
+            pace = growing_pace(jacobians, lanes.system.t1, np)
+            if (damped := pace * steps > 2).any():
+                redo(picks[damped], 1 / pace[damped])
 
 
 def _finish(work: Work, progress: Callable[[int], None]) -> LaneResult:

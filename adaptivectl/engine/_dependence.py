@@ -15,15 +15,19 @@ from ._program import CALLS, Program
 
 
 class Trait(enum.Flag):
-    """`MOVES`: it has a derivative. `JUMPS`: it lies behind a switch on something that does."""
+    """`MOVES`: it has a derivative. `JUMPS`: it lies behind a switch on something that does.
+    `BENDS`: it lies behind a corner, which a division can turn into a jump, as in v / abs(v).
+    """
 
     NONE = 0
     MOVES = enum.auto()
     JUMPS = enum.auto()
+    BENDS = enum.auto()
 
 
 # Any other operation is a switch if it turns a real number into a truth value or an integer.
 _STAIRCASES = {"sign", "round", "floor", "ceil", "rem", "atan2", "call_hi_primitive"}
+_CORNERS = {"abs", "max", "min", "sqrt", "pow"}
 # Equality holds only for an instant, and the order of pivots does not change a solution.
 _HARMLESS = {"eq", "ne", "is_finite", "lu"}
 _AFFINE = {
@@ -68,6 +72,13 @@ def _propagate(jaxpr: Any, given: Sequence[Trait]) -> list[Trait]:
     return read(jaxpr.outvars)
 
 
+def _divides(equation: Any, inputs: list[Trait]) -> bool:
+    name = equation.primitive.name
+    if name == "div":
+        return Trait.MOVES in inputs[1]
+    return name in ("rsqrt", "pow") or equation.params.get("y", 0) < 0
+
+
 def _results(equation: Any, inputs: list[Trait]) -> list[Trait]:
     name, trait = equation.primitive.name, _union(inputs)
     bodies = [getattr(body, "jaxpr", body) for body in core.jaxprs_in_params(equation.params)]
@@ -78,6 +89,10 @@ def _results(equation: Any, inputs: list[Trait]) -> list[Trait]:
     discrete = not all(map(_is_real, equation.outvars)) and not bodies and name not in _HARMLESS
     if Trait.MOVES in trait and (discrete or name in _STAIRCASES):
         trait |= Trait.JUMPS
+    if Trait.BENDS in trait and _divides(equation, inputs):
+        trait |= Trait.JUMPS
+    if Trait.MOVES in trait and name in _CORNERS:
+        trait |= Trait.BENDS
     return [_possible(variable, trait) for variable in equation.outvars]
 
 

@@ -12,13 +12,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
+from ._crossing import derivative_of
 from ._gauge import resolution
+from ._growth import growing_pace
 from ._guard import Guarded
 from ._leg import Leg, Point, first_point
 from ._methods import Attempt, slopes_of
+from ._reverse_only import reverse_only
 from ._supervision import Accuracy, Watch
 from ._switches import refusing_jumps
-from ._system import Reason, System, choose, frozen, lesser
+from ._system import Reason, System, choose, frozen, greater, lesser
 from ._ties import timing_leaves, untied
 
 _CHECKPOINTS = 128
@@ -43,46 +46,74 @@ def solve(
     """Integrate one system, and sample it at `ts`. Samples after an early end are NaN.
 
     Derivatives are right in reverse mode or, with `forward`, in forward mode. Differentiating
-    a run that crosses a jump is an error, unless the caller has `screened` it with `Watched`.
+    a run with a jump that they would miss is an error, unless the caller has `screened` it with
+    `Watched`.
     """
-    return _differentiable_solve(system, accuracy, ts, forward=forward, screened=screened)
+    if forward:
+        return _pushed((system, accuracy, ts), screened=screened)
+    return _pulled(reverse_only((system, accuracy, ts)), screened=screened)
+
+
+def _differentiable(problem: Any, chosen: Any, *, forward: bool, screened: bool) -> Solved:
+    """The solve, with right derivatives for the leaves whose entry in `chosen` is not None."""
+    system, accuracy, ts = problem
+    if not screened:
+        system = refusing_jumps(system, chosen, lambda s: _solve(s, frozen(accuracy), None).report)
+    timing, others = eqx.partition(chosen, timing_leaves(system))
+
+    def along(system: System, chosen: Any, ts: Array | None) -> Solved:
+        live = jax.tree.map(lambda v, entry: frozen(v) if entry is None else v, system, chosen)
+        return _solve(Guarded.along(live, chosen), accuracy, ts, forward)
+
+    solved = along(system, others, ts)
+    if not jax.tree.leaves(timing):
+        return solved
+    later = along(untied(system, timing), timing, frozen(ts))
+    return jax.tree.map(
+        lambda a, b: a + derivative_of(b) if eqx.is_inexact_array(a) else a, solved, later
+    )
 
 
 @eqx.filter_custom_jvp
-def _differentiable_solve(
-    system: System, accuracy: Accuracy, ts: Array | None, *, forward: bool, screened: bool
-) -> Solved:
-    return _solve(system, accuracy, ts, forward)
+def _pushed(problem: Any, *, screened: bool) -> Solved:
+    return _solve(*problem, forward=True)
 
 
-@_differentiable_solve.def_jvp
-def _(primals: Any, tangents: Any, *, forward: bool, screened: bool) -> Any:
-    system, accuracy, ts = primals
-    if not screened:
-        system = refusing_jumps(
-            system, tangents[0], lambda s: _solve(s, accuracy, None, False).report
-        )
-
-    def pushed(system: System, *tangents: PyTree) -> Any:
-        def guarded(system: System, accuracy: Accuracy, ts: Array | None) -> Solved:
-            return _solve(Guarded.along(system, tangents[0]), accuracy, ts, forward)
-
-        return eqx.filter_jvp(guarded, (system, accuracy, ts), tangents)
-
-    timing, others = eqx.partition(tangents[0], timing_leaves(system))
-    solved, change = pushed(system, others, *tangents[1:])
-    if jax.tree.leaves(timing):
-        unmoved = jax.tree.map(lambda _: None, tangents[1:])
-        parts = change, pushed(untied(system, timing), timing, *unmoved)[1]
-        change = jax.tree.map(_sum, *parts, is_leaf=lambda tangent: tangent is None)
-    return solved, change
+@_pushed.def_jvp
+def _(primals: Any, tangents: Any, *, screened: bool) -> Any:
+    options: Any = {"chosen": tangents[0][0], "forward": True, "screened": screened}
+    return eqx.filter_jvp(functools.partial(_differentiable, **options), primals, tangents)
 
 
-def _sum(first: Array | None, second: Array | None) -> Array | None:
-    return second if first is None else first if second is None else first + second
+# Reverse mode has a rule of its own, since `vmap` cannot map the tangents of a checkpointed loop.
+@eqx.filter_custom_vjp
+def _pulled(problem: Any, *, screened: bool) -> Solved:
+    return _solve(*problem)
 
 
-def _solve(system: System, accuracy: Accuracy, ts: Array | None, forward: bool) -> Solved:
+@_pulled.def_fwd
+def _(perturbed: Any, problem: Any, *, screened: bool) -> Any:
+    live, rest = eqx.partition(problem, perturbed)
+
+    def solve(live: Any) -> Any:
+        whole = eqx.combine(live, rest)
+        solved = _differentiable(whole, frozen(live[0]), forward=False, screened=screened)
+        return eqx.partition(solved, eqx.is_inexact_array)
+
+    real, pull, whole = jax.vjp(solve, live, has_aux=True)
+    return eqx.combine(real, whole), (pull, real)
+
+
+@_pulled.def_bwd
+def _(residuals: Any, cotangents: Any, perturbed: Any, problem: Any, *, screened: bool) -> Any:
+    def filled(value: Any, cotangent: Any) -> Any:
+        return value if value is None else jnp.zeros_like(value) if cotangent is None else cotangent
+
+    pull, real = residuals
+    return pull(jax.tree.map(filled, real, cotangents, is_leaf=lambda v: v is None))[0]
+
+
+def _solve(system: System, accuracy: Accuracy, ts: Array | None, forward: bool = False) -> Solved:
     point, unravel = first_point(system)
     # Tallies are left out of the saved points: they are wanted only at the end.
     saves = {"end": diffrax.SubSaveAt(t1=True)}
@@ -196,6 +227,7 @@ class _Stepper(diffrax.AbstractAdaptiveSolver):
         self, terms: Any, t0: Any, t1: Any, y0: Any, args: Any, solver_state: Any, made_jump: Any
     ) -> Any:
         leg = Leg.starting_at(args, self.unravel, t0, y0.memory)
+        leg = leg._replace(differentiated=isinstance(args, Guarded))
         solver = _with_tolerances(self.solver, self.accuracy.rtol, y0)
         y1, error, info, solver_state, result = solver.step(
             _term(leg), t0, t1, y0.y, None, solver_state, args.has_breaks
@@ -208,12 +240,16 @@ class _Stepper(diffrax.AbstractAdaptiveSolver):
         slopes, response = slopes_of(dense, y0.y, y1), functools.partial(mul, frozen(t1 - t0))
         attempt = Attempt(y1, error, None, dense, slopes, response, None)
         # Nothing outlasts a rejected step here, so a raised floor must serve this very one.
-        marks, gauge = leg.judge(self.accuracy, y0, t0, t1, attempt, lambda e: e > 1)
-        if isinstance(solver, diffrax.AbstractImplicitSolver):  # `response` overstates its own
+        marks, gauge = leg.judge(self.accuracy, y0, t0, t1, attempt)
+        judged = marks(gauge)
+        if isinstance(solver, diffrax.AbstractImplicitSolver):
+            jacobian = jax.jacfwd(frozen(leg).field, 1)(*frozen((t0, y0.y)))
+            crowding = growing_pace(jacobian, frozen(args.t1), jnp) * frozen(t1 - t0)
+            judged = judged._replace(crowding=greater(crowding, judged.crowding))
+            # `response` overstates an implicit step's, so doubt could feed on itself.
             gauge = gauge._replace(doubt=lesser(gauge.doubt, resolution(y1.dtype) * gauge.peak))
         end = leg.conclude(y0._replace(gauge=gauge), t0, t1, attempt)
         dense_info = {"info": info, "memory": y0.memory, "end": end}
-        judged = marks(gauge)
         return (
             end,
             judged._replace(error=_STRICTNESS**2 * judged.error),

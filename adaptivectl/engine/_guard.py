@@ -55,6 +55,12 @@ class Guarded(Wrapper):
         tangent = self._push(lambda system, y, memory: system.field(at, y, memory), y, memory)
         return self.system.field(t, y[0], memory[0]), tangent
 
+    def plain_field(self, t: Array, y: PyTree, memory: PyTree) -> PyTree:
+        return self.system.field(t, y[0], memory[0]), jax.tree.map(jnp.zeros_like, y[1])
+
+    def watched(self, t: Array, y: PyTree, memory: PyTree) -> PyTree:
+        return self.system.watched(t, y[0], memory[0])
+
     def scales(self, y: PyTree) -> PyTree:
         scales = self.system.scales(y[0])
         return None if scales is None else (scales, scales)

@@ -15,9 +15,9 @@ from ..compiler import as_derivative, sparse, subroutine
 from ._gauge import mean_square
 from ._leg import Leg, Point, first_point
 from ._methods import Method, from_diffrax
-from ._rosenbrock import Rosenbrock
+from ._rosenbrock import Rosenbrock, slopes_in
 from ._supervision import Accuracy, Watch
-from ._system import Reason, System, choose, greater, lesser, typical_size
+from ._system import Reason, System, choose, frozen, greater, lesser, typical_size
 from ._verner import VERNER
 
 # Most runs end sooner than this, and are spared the test for stiffness.
@@ -48,9 +48,12 @@ class _Lane(NamedTuple):
 
 
 class LaneResult(NamedTuple):
+    """An implicit lane's `ending` is its last Jacobian and step, or zeros if it ended early."""
+
     report: PyTree
     derivatives: PyTree
     too_stiff: Array
+    ending: tuple[Array, Array] | None = None
 
 
 class Lanes(eqx.Module):
@@ -58,7 +61,8 @@ class Lanes(eqx.Module):
 
     With `wrt`, the derivatives of every step with respect to those columns of the row are
     carried along and held to the same tolerances as the state. If no solver is given, a row that
-    turns out stiff ends early, to be run again by lanes that are `implicit`.
+    turns out stiff ends early, to be run again by lanes that are `implicit`. Their rows end
+    with one more number, the longest step.
     """
 
     system: System
@@ -89,7 +93,7 @@ class Lanes(eqx.Module):
 
     def start(self, row: Array) -> _Lane:
         def begin(row: Array, _: None) -> _Position:
-            system = self.system.bind(row)
+            system = self._bound(row)
             point, unravel = first_point(system)
             t = jnp.zeros_like(system.t1)
             rate = Leg.starting_at(system, unravel, t, point.memory).field(t, point.y)
@@ -97,7 +101,7 @@ class Lanes(eqx.Module):
 
         position, tangents = self._differentiate(begin, row, None, None)
         t, point, rate = position
-        system = self.system.bind(row)
+        system = self._bound(row)
         reason = system.check(self._unravel(point.y), point.tally)
         finite = jnp.isfinite(point.y).all() & jnp.isfinite(rate).all()
         reason = jnp.where((reason == 0) & ~finite, jnp.int32(Reason.NAN), reason)
@@ -109,10 +113,6 @@ class Lanes(eqx.Module):
         return _Lane(position, tangents, peaks, t, Watch.start(reason, step))
 
     def step(self, row: Array, lane: _Lane) -> _Lane:
-        def doubted(error: Array) -> Array:
-            again = lane.watch.missed & (error > 1)
-            return again if self.axis is None else jax.lax.psum(again * 1, self.axis) > 0
-
         def advance(row: Array, position: _Position) -> tuple[_Position, Array, Any]:
             t, point, rate = position
             if not self.system.has_breaks:
@@ -121,18 +121,19 @@ class Lanes(eqx.Module):
             field = subroutine(leg.field)
             if self.system.has_breaks:
                 rate = field(t, point.y)
-            t_next = lesser(t + lane.watch.step, leg.end)
+            step = lesser(lane.watch.step, frozen(row[-1])) if self.implicit else lane.watch.step
+            t_next = lesser(t + step, leg.end)
             attempt = self.method.attempt(field, t, t_next - t, point.y, rate)
-            marks, gauge = leg.judge(self.accuracy, point, t, t_next, attempt, doubted)
+            marks, gauge = leg.judge(
+                self.accuracy, point, t, t_next, attempt, lane.watch.missed, self.axis
+            )
             judged = marks(point.gauge), gauge, attempt.stiffness
             point = leg.conclude(point, t, t_next, attempt)
             return _Position(t_next, point, attempt.rate), attempt.error, judged
 
-        old, system = lane.position, self.system.bind(row)
+        old, system = lane.position, self._bound(row)
         (new, _, judged), pushed = self._differentiate(advance, row, old, lane.tangents)
         marks, gauge, stiffness = judged
-        if self.axis is not None:  # a run must not depend on its neighbours
-            gauge = choose(lane.watch.missed & (marks.error > 1), gauge, old.point.gauge)
         tangents = peaks = None
         if lane.tangents is not None:
             tangents, drift, _ = pushed
@@ -176,7 +177,7 @@ class Lanes(eqx.Module):
         return _Lane(position, tangents, peaks, stiff_steps, watch)
 
     def done(self, row: Array, lane: _Lane) -> Array:
-        arrived = lane.position.t >= self.system.bind(row).t1
+        arrived = lane.position.t >= self._bound(row).t1
         return arrived | (lane.watch.reason != 0) | self._too_stiff(lane)
 
     def result(self, row: Array, lane: _Lane) -> LaneResult:
@@ -192,7 +193,12 @@ class Lanes(eqx.Module):
                 lambda d: jnp.moveaxis(d, 0, -1) / scale if d.dtype == scale.dtype else None,
                 derivatives,
             )
-        return LaneResult(values, derivatives, self._too_stiff(lane))
+        if not self.implicit:
+            return LaneResult(values, derivatives, self._too_stiff(lane))
+        t, point, _ = lane.position
+        ending = slopes_in(self._leg(row, t, point).field, t, point.y)[1], lane.watch.step
+        ending = jax.tree.map(lambda v: jnp.where(lane.watch.reason == 0, v, 0), ending)
+        return LaneResult(values, derivatives, self._too_stiff(lane), ending)
 
     def _too_stiff(self, lane: _Lane) -> Array:
         if self.implicit or self.accuracy.solver is not None:
@@ -203,8 +209,12 @@ class Lanes(eqx.Module):
         shapes, _ = eqx.filter_eval_shape(_initial, self.system)
         return ravel_pytree(jax.tree.map(jnp.zeros_like, shapes))[1](y)
 
+    def _bound(self, row: Array) -> System:
+        return self.system.bind(row[:-1] if self.implicit else row)
+
     def _leg(self, row: Array, t: Array, point: Point) -> Leg:
-        return Leg.starting_at(self.system.bind(row), self._unravel, t, point.memory)
+        leg = Leg.starting_at(self._bound(row), self._unravel, t, point.memory)
+        return leg._replace(differentiated=bool(self.wrt))
 
     def _scale(self, row: Array) -> Array:
         """Derivatives are taken per relative change, so that their tolerance has no units."""

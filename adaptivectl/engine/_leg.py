@@ -9,15 +9,20 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PyTree
 
+from ._crossing import across_jump
 from ._gauge import Gauge, Stride, Tolerances
 from ._lookout import look
 from ._methods import Attempt
 from ._supervision import LONGEST_STEP, Accuracy, Marks, Watch
 from ._surfaces import Surfaces
-from ._system import Ending, Sizes, Span, System, frozen, lesser, random_shares
+from ._system import Ending, Sizes, Span, System, choose, frozen, lesser, random_shares
 
 # How far a value may be from the true one, in the errors that a step is allowed.
 _ERRORS_ADDED_UP = 30.0
+# Across a jump, the true error is many times the estimate.
+_JUMP_UNDERRATED = 8.0
+# Rounding that is a larger share of a number's peak than this is all there is to that number.
+_MOST_SPREAD = 1e-6
 
 
 class Point(NamedTuple):
@@ -41,6 +46,7 @@ class Leg(NamedTuple):
     unravel: Callable[[Array], PyTree]
     memory: PyTree
     end: Array
+    differentiated: bool = False
 
     @classmethod
     def starting_at(cls, system: System, unravel: Any, t: Array, memory: PyTree) -> "Leg":
@@ -55,10 +61,13 @@ class Leg(NamedTuple):
         return lesser(t, self.end * (1 - jnp.finfo(self.end.dtype).eps))
 
     def field(self, t: Array, y: Array) -> Array:
-        return self.unbounded_field(self.inside(t), y)
+        return ravel_pytree(self.system.field(self.inside(t), self.unravel(y), self.memory))[0]
 
-    def unbounded_field(self, t: Array, y: Array) -> Array:
-        return ravel_pytree(self.system.field(t, self.unravel(y), self.memory))[0]
+    def plain_field(self, t: Array, y: Array) -> Array:
+        return ravel_pytree(self.system.plain_field(t, self.unravel(y), self.memory))[0]
+
+    def watched(self, t: Array, y: Array) -> PyTree:
+        return self.system.watched(t, self.unravel(y), self.memory)
 
     def tolerances(self, accuracy: Accuracy, y: Array) -> Tolerances:
         tree = self.unravel(y)
@@ -87,36 +96,42 @@ class Leg(NamedTuple):
         t0: Array,
         t1: Array,
         attempt: Attempt,
-        doubted: Callable[[Array], Array],
+        doubted: Array | bool = True,
+        axis: str | None = None,
     ) -> tuple[Callable[[Gauge], Marks], Gauge]:
         """The step's marks by any gauge, and the gauge to go on with.
 
-        `doubted(error)` says when to look for rounding in the field, which is too dear for every
-        step. None of this has a derivative.
+        Rounding in the field is looked for only if a `doubted` step fails. `axis` is that of any
+        lanes that XLA maps. None of this has a derivative.
         """
         at = self._path(t0, t1, point.y, attempt)
         leg, y0, t0, t1, gauge = frozen((self, point.y, t0, t1, point.gauge))
         y1, error, slope = frozen((attempt.y, attempt.error, attempt.slopes[1]))
         limits = jnp.finfo(t0.dtype)
         brief = t1 - t0 <= float(limits.eps) ** 0.845 * t0 + 1e-13 * leg.system.t1
-        surfaces = Surfaces(leg.unbounded_field, t0, y0)
-        sight = look(surfaces, lambda f: frozen(at(f)), _signed(gauge.blur(y1)), brief)
+        surfaces = Surfaces(leg.watched, t0, y0, differentiated=self.differentiated)
+        blur = gauge.blur(y1) * random_shares(np.random.default_rng(0), y1)
+        sight = look(surfaces, lambda f: frozen(at(f)), blur, brief)
         stride = Stride(y0, y1, error, abs(y1 - y0) + abs(slope), sight.jumped | brief)
         tolerances = leg.tolerances(accuracy, y0)
 
         def marks(gauge: Gauge) -> Marks:
             error = gauge.mean_square(tolerances, stride)
+            error *= jnp.where(sight.jumped, _JUMP_UNDERRATED**2, 1).astype(error.dtype)
             # Time cannot place a jump any more closely than this.
             error = jnp.where(sight.jumped & brief & (error < jnp.inf), 0, error)
             strict = gauge.mean_square(tolerances, stride._replace(rough=jnp.bool_(False)))
-            return Marks(error, sight.crowding, jnp.where(sight.near, strict, 0))
+            jumps = jnp.asarray(sight.jumped | surfaces.is_opaque, error.dtype)
+            return Marks(error, sight.crowding, jnp.where(sight.near, strict, 0), jumps)
 
         def raised() -> tuple[Array, ...]:
             return gauge.with_rounding(tolerances, stride, leg.field, t0, attempt.response, brief)[
                 1:
             ]
 
-        rounding = jax.lax.cond(doubted(marks(gauge).error), raised, lambda: gauge[1:])
+        # A switch is cause enough for an error, and must not be taken for rounding.
+        wanted = doubted & (marks(gauge).error > 1) & (brief | ~sight.crossed)
+        rounding = _only_if(wanted, raised, gauge[1:], axis)
         return marks, Gauge(gauge.peak, *rounding)
 
     def conclude(self, point: Point, t0: Array, t1: Array, attempt: Attempt) -> Point:
@@ -136,6 +151,8 @@ class Leg(NamedTuple):
         sizes = Sizes(self.unravel(gauge.peak), self.unravel(gauge.blur(frozen(y1))))
         tally = self.system.observe(point.tally, Span(t0, t1, at, self.memory, handles, sizes))
 
+        if self.differentiated:
+            y1 = across_jump(self.plain_field, path(0.0), path(1.0))
         parts = (jnp.floor(frozen(t * (1 / (LONGEST_STEP * self.system.t1)))) for t in (t0, t1))
         y1 = gauge.unsettled(y0, y1, jnp.not_equal(*parts))
         if not self.system.has_breaks:
@@ -152,11 +169,17 @@ class Leg(NamedTuple):
         moving = lesser(
             tolerances.rtol * gauge.peak, tolerances.motion_share * watch.step * abs(rate)
         )
-        blur = _ERRORS_ADDED_UP * moving + gauge.blur(y)
+        shares = gauge.floor / gauge.peak  # rounding in one number spreads to the others
+        spread = jnp.max(jnp.where(shares < _MOST_SPREAD, shares, 0)) * gauge.peak
+        blur = _ERRORS_ADDED_UP * moving + gauge.blur(y) + spread
         sizes = Sizes(self.unravel(gauge.peak), self.unravel(blur))
         state = self.unravel(point.y), self.unravel(rate), point.memory, point.tally
-        return Ending(t, *state, sizes, watch.reason, watch.steps)
+        return Ending(t, *state, sizes, watch.reason, watch.steps, watch.jumps > 0)
 
 
-def _signed(sizes: Array) -> Array:
-    return sizes * random_shares(np.random.default_rng(0), sizes)
+def _only_if(wanted: Array, work: Callable[[], Any], otherwise: Any, axis: str | None) -> Any:
+    """Under `vmap` a branch is always taken, unless its condition is the same for all."""
+    if axis is None:
+        return jax.lax.cond(wanted, work, lambda: otherwise)
+    anywhere = jax.lax.psum(wanted * 1, axis) > 0
+    return jax.lax.cond(anywhere, lambda: choose(wanted, work(), otherwise), lambda: otherwise)

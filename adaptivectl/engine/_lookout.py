@@ -11,40 +11,43 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array
 
 from ._curves import bezier_handles
 from ._surfaces import Kind, Source, Surfaces
-from ._system import greater, lesser
+from ._system import choose, greater, lesser
 
-# No two stages of a step are further apart than this, so a wider band has one inside it.
-_WIDEST_GAP = 0.5
+# A switch may be crossed only this early in a step. Later, the error estimate has blind spots.
+_EARLY = 0.12
 # How far an argument may move in a step, and the exponent beyond which nothing is left to see.
-_EXPONENT_STEP, _PHASE_STEP, _ARC_STEP, _SATURATED = 4.0, 3.0, 4.0, 40.0
+_EXPONENT_STEP, _PHASE_STEP, _ARC_STEP, _SATURATED = 2.0, 3.0, 2.0, 40.0
 # A cubic through four points of an even power misses its turn by under this share of its range.
 _POWER_MARGIN = 1 / 64
 # Stairs in the state this far from their foot are a fine quantiser, and count as a slope.
-_HIGHEST_STAIR = 2.0**12
+HIGHEST_STAIR = 2.0**12
 _RETREAT = 0.25
 
 
 class Sight(NamedTuple):
     """What was seen of a step.
 
-    **Attributes:** `crowding`, its length over the longest that hides nothing; `jumped`, whether
-    it met a surface at which the field may jump; `near`, whether one may be within its reach.
+    **Attributes:** `crowding`, its length over the longest that hides nothing; `crossed`, whether
+    it crossed a switch; `jumped`, whether it met one at which the field may jump;
+    `near`, whether one may be within its reach.
     """
 
     crowding: Array
+    crossed: Array
     jumped: Array
     near: Array
 
 
 class _Path(NamedTuple):
-    """Quantities across a step: their values at its ends, and bounds on those between."""
+    """Quantities across a step: their values at its ends and thirds, and bounds on the rest."""
 
     first: Array
+    early: Array
+    late: Array
     last: Array
     low: Array
     high: Array
@@ -53,7 +56,7 @@ class _Path(NamedTuple):
     def through(cls, values: Sequence[Array]) -> "_Path":
         hull = (values[0], *bezier_handles(*values), values[-1])
         bounds = (functools.reduce(pick, hull) for pick in (lesser, greater))
-        return cls(values[0], values[-1], *bounds)
+        return cls(*values, *bounds)
 
     @property
     def width(self) -> Array:
@@ -62,6 +65,17 @@ class _Path(NamedTuple):
     @property
     def flips(self) -> Array:
         return (self.first < 0) != (self.last < 0)
+
+    @property
+    def zero(self) -> Array:
+        """About where it first crosses zero, given that it `flips`."""
+        values, passed = self[:4], 2.0
+        before, after = values[2:]
+        for third in (1, 0):
+            crosses = (self.first < 0) != (values[third + 1] < 0)
+            found = float(third), values[third], values[third + 1]
+            passed, before, after = choose(crosses, found, (passed, before, after))
+        return (passed + before / (before - after)) * (1 / 3)
 
     @property
     def straddles(self) -> Array:
@@ -81,7 +95,10 @@ class _Path(NamedTuple):
 
 
 def look(
-    surfaces: Surfaces, at: Callable[[float], tuple[Array, Array]], blur: Array, brief: Array
+    surfaces: Surfaces,
+    at: Callable[[float], tuple[Array, Array]],
+    blur: Array,
+    brief: Array,
 ) -> Sight:
     """`at(fraction)` is the time and the state within the step. A change of `blur` in the state
     means nothing, and a `brief` step is too short to divide.
@@ -89,12 +106,15 @@ def look(
     t, y = at(1.0)
     never, opaque = jnp.bool_(False), jnp.bool_(surfaces.is_opaque)
     if not surfaces.sources:
-        return Sight(jnp.zeros_like(t), never, opaque)
+        return Sight(jnp.zeros_like(t), never, never, opaque)
     samples = [surfaces.by_kind(*at(fraction)) for fraction in (0.0, 1 / 3, 2 / 3, 1.0)]
     paths = {kind: _Path.through([own[kind] for own in samples]) for kind in surfaces.sources}
+    fine = never
     if Kind.STAIRS in paths:
-        of_state = surfaces.behind(Kind.STAIRS, Source.STATE)
-        paths[Kind.STAIRS] = _without_fine_stairs(paths[Kind.STAIRS], of_state)
+        stairs = paths[Kind.STAIRS]
+        fine = surfaces.behind(Kind.STAIRS, Source.STATE) & (abs(stairs.first) > HIGHEST_STAIR)
+        paths[Kind.STAIRS] = _Path(*(jnp.where(fine, 0.5, value) for value in stairs))
+        fine &= stairs.width > 1
     zeros = list(_zeros(paths))
     flipped = _any([path.flips for _, path in zeros])
     if Kind.INDEX in paths:
@@ -126,17 +146,13 @@ def look(
         return greater(crowding(clear), _crowded_flips(flips, t))
 
     usual = crowding(lambda _: jnp.bool_(True))
-    several = sum(path.flips.sum(dtype=t.dtype) for _, path in zeros) > 1
-    found = jax.lax.cond((usual > 1) | several, examine, lambda: usual)
+    found = jax.lax.cond((usual > 1) | flipped, examine, lambda: usual)
     jumps = [path for kind, path in zeros if kind is not Kind.KINK]
     near = _any([path.widened(16.0).straddles for _, path in zeros])
-    jumped = _any([path.straddles for path in jumps])
-    return Sight(jnp.where(brief, 0, lesser(found, 1 / _RETREAT**2)), jumped, near | opaque)
-
-
-def _without_fine_stairs(stairs: _Path, of_state: np.ndarray) -> _Path:
-    fine = of_state & (abs(stairs.first) > _HIGHEST_STAIR)
-    return _Path(*(jnp.where(fine, 0.5, value) for value in stairs))
+    jumped = _any([fine, *(path.straddles for path in jumps)])
+    return Sight(
+        jnp.where(brief, 0, lesser(found, 1 / _RETREAT**2)), flipped, jumped, near | opaque
+    )
 
 
 def _zeros(paths: dict[Kind, _Path]) -> Iterator[tuple[Kind, _Path]]:
@@ -149,16 +165,15 @@ def _zeros(paths: dict[Kind, _Path]) -> Iterator[tuple[Kind, _Path]]:
 
 
 def _crowded_flips(flips: list[tuple[_Path, Array]], like: Array) -> Array:
-    """Switches that are crossed close together need a step that ends between them."""
+    """A step must end before a switch that it would cross late, and between any two."""
     if not flips:
         return jnp.zeros_like(like)
-    fractions = jnp.concatenate([path.first / (path.first - path.last) for path, _ in flips])
+    fractions = jnp.concatenate([path.zero for path, _ in flips])
     crossed = jnp.concatenate([mask for _, mask in flips])
     first, last = jnp.where(crossed, fractions, 1).min(), jnp.where(crossed, fractions, 0).max()
-    between = crossed & (fractions > first) & (fractions < last)
     apart = last - first > jnp.finfo(like.dtype).eps ** 0.6  # or else they are one switch
-    crowded = apart & ((last - first < _WIDEST_GAP) | between.any())
-    return jnp.where(crowded, 2 / (first + last), 0)
+    ends = jnp.where(first > _EARLY, lesser(first, 0.999), lesser((first + last) / 2, 0.5))
+    return jnp.where(crossed.any() & (apart | (first > _EARLY)), 1 / ends, 0)
 
 
 def _exponent(path: _Path) -> Array:
@@ -176,7 +191,7 @@ _CROWDING: dict[Kind, Callable[[_Path], Array]] = {
     Kind.PHASE: lambda path: path.width * (1 / _PHASE_STEP),
     Kind.ARC: lambda path: path.width / (_ARC_STEP * (1 + path.least)),
     Kind.DIVISOR: _divisor,
-    Kind.STAIRS: lambda path: abs(path.last - path.first) * _WIDEST_GAP,
+    Kind.STAIRS: lambda path: abs(path.last - path.first),
     Kind.INDEX: lambda path: greater(abs(path.last - path.first) - 1, 0.0) * 2,
 }
 

@@ -62,7 +62,7 @@ class Rosenbrock(eqx.Module):
         return 5
 
     def attempt(self, field: Field, t: Array, step: Array, y: Array, rate: Array) -> Attempt:
-        drift, jacobian = _slopes(field, t, y)
+        drift, jacobian = slopes_in(field, t, y)
         per_step = 1 / step
         inverse = _inverse(sparse(jnp.eye(y.size, dtype=y.dtype)) * (per_step / _GAMMA) - jacobian)
         increments = [inverse @ (rate + step * _GAMMA * drift)]
@@ -90,7 +90,7 @@ class Rosenbrock(eqx.Module):
         return Attempt(y1, error, field(t + step, y1), dense, slopes, response, None)
 
 
-def _slopes(field: Field, t: Array, y: Array) -> tuple[Array, Array]:
+def slopes_in(field: Field, t: Array, y: Array) -> tuple[Array, Array]:
     """The derivatives of the field in time and in the state, with zero in place of NaN."""
 
     def along(seed: Array) -> Array:

@@ -55,7 +55,7 @@ def term_sizes(function: Callable[[Array], Array], y: Array) -> Array:
 
 
 def _share(like: Array) -> float:
-    return math.pow(jnp.finfo(like.dtype).eps, 0.73)
+    return math.pow(jnp.finfo(like.dtype).eps, 0.8)
 
 
 def _push(operation: Operation, given: list[Any], moved: dict[int, Any]) -> tuple[Any, Any]:

@@ -55,6 +55,7 @@ class Accuracy(eqx.Module):
     solver: diffrax.AbstractSolver | None
     free_steps: Any
     steps_for_whole_run: Any
+    halt: Any = None
 
     @classmethod
     def checked(cls, rtol: Any, atol: Any, solver: Any, max_steps: int | None) -> "Accuracy":
@@ -86,24 +87,27 @@ class Accuracy(eqx.Module):
 class Marks(NamedTuple):
     """How a step did. It passes if neither its mean square `error` nor its `crowding`, its length
     over the longest that hides nothing, is above 1. `roughness` is its error near a switch, with
-    no allowance made for that.
+    no allowance made for that. `jumps` is 1 if it may have crossed a jump.
     """
 
     error: Array
     crowding: Array
     roughness: Array
+    jumps: Array
 
 
 class Watch(NamedTuple):
     """What is kept of a run's past steps, to choose the next and to tell if it is getting anywhere.
 
     `step` is the one to try next. `held_step` is the one to go back to after a probe, and zero at
-    other times. `missed` says that the last step's error was too large.
+    other times. `missed` says that the last step's error was too large, and `jumps` counts the
+    steps that may have crossed one.
     """
 
     step: Array
     log_error: Array
     missed: Array
+    jumps: Array
     steps: Array
     debt: Array
     held_step: Array
@@ -112,7 +116,7 @@ class Watch(NamedTuple):
     @classmethod
     def start(cls, reason: Array, step: Array) -> "Watch":
         zero = jnp.zeros_like(step)
-        return cls(step, zero, jnp.bool_(False), jnp.int32(0), zero, zero, reason)
+        return cls(step, zero, jnp.bool_(False), zero, jnp.int32(0), zero, zero, reason)
 
     def accepts(self, marks: Marks) -> Array:
         return (marks.error <= 1) & (self._crowding(marks) <= 1)
@@ -138,7 +142,7 @@ class Watch(NamedTuple):
         **Arguments:** `t`, the time reached; `tried`, the step's length; `order`, that of its
         error; `verdict`, the system's own check of an accepted step.
         """
-        error, _, roughness = marks
+        error, _, roughness, jumps = marks
         log_error = _rough_log2(greater(1e-12, error))  # NaN gives a large number
         per_order = 0.5 / order  # a half, because the error is squared
         exponent = jnp.where(
@@ -155,7 +159,9 @@ class Watch(NamedTuple):
         if has_breaks:  # a step cut short by a break says little about the next one
             step = jnp.where(accepted & (tried < 0.99 * self.step), greater(step, self.step), step)
         log_error = jnp.where(accepted, greater(log_error, _LOG2_LEAST_LAST_ERROR), self.log_error)
-        proposed = self._replace(step=step, log_error=log_error, missed=~(error <= 1))
+        proposed = self._replace(
+            step=step, log_error=log_error, missed=~(error <= 1), jumps=self.jumps + jumps
+        )
         return proposed._supervised(accuracy, t, t1, error, roughness, verdict)
 
     def _supervised(
@@ -176,6 +182,8 @@ class Watch(NamedTuple):
         spent = steps.astype(t.dtype) >= accuracy.free_steps + t * (
             accuracy.steps_for_whole_run / t1
         )
+        if accuracy.halt is not None:  # another cell at each step, so that no read is hoisted
+            spent |= accuracy.halt[steps % accuracy.halt.size] > 0
 
         def examine() -> tuple[Array, ...]:
             probing = self.held_step > 0

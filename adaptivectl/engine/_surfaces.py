@@ -39,6 +39,7 @@ class Source(enum.Flag):
     STATE = enum.auto()
     SWITCH = enum.auto()
     STEEP_POWER = enum.auto()
+    ROOT = enum.auto()
 
 
 _MOVING = Source.TIME | Source.STATE
@@ -53,6 +54,7 @@ class _Tap(NamedTuple):
 
 _COMPARISONS = {"lt", "le", "gt", "ge", "lt_to", "le_to"}
 _PIECEWISE_CONSTANT = {"floor", "ceil", "round", "sign"}
+_UNREAD_SWITCHES = {"argmax", "argmin", "bitcast_convert_type", "sort", "top_k"}
 # With each, the factor that makes it change as fast as `exp` does.
 _EXPONENTIALS = {"exp": 1, "exp2": 1, "expm1": 1, "logistic": 1, "sinh": 1, "cosh": 1, "tanh": 2}
 _EXPONENTIALS |= {"erf": 4, "erfc": 4}
@@ -84,9 +86,8 @@ _READINGS: dict[str, list[tuple[Kind, Callable[..., Any]]]] = {
 
 
 def _logarithm_of_power(base: Any, exponent: Any) -> Any:
-    """Zero unless the power is steep. It is bounded below, since the base may pass through 0."""
-    logarithm = jnp.maximum(exponent * jnp.log(jnp.abs(base)), -50.0)
-    return jnp.where(jnp.abs(exponent) > _STEEPEST_PLAIN_POWER, logarithm, 0)
+    """Zero unless the power is steep. It is right near a base of 1, and smooth through 0."""
+    return jnp.where(abs(exponent) > _STEEPEST_PLAIN_POWER, exponent * (base * base - 1) / 2, 0)
 
 
 def _readings(program: Program, operation: Operation, moving: list[bool]) -> Iterator[Any]:
@@ -109,7 +110,7 @@ def _readings(program: Program, operation: Operation, moving: list[bool]) -> Ite
         yield Kind.EXPONENT, _logarithm_of_power
     if name == "pow" and moving[1]:
         yield Kind.EXPONENT, lambda base, exponent: exponent * jnp.log(jnp.abs(base))
-    if _is_opaque(operation) and name != "custom_linear_solve":  # a search in a table, say
+    if _is_opaque(operation):  # a search in a table, say
         for place, number in enumerate(operation.outputs):
             if jnp.issubdtype(getattr(program.types[number], "dtype", bool), jnp.integer):
                 yield Kind.INDEX, lambda *given, place=place: operation.run(*given)[place]
@@ -117,39 +118,66 @@ def _readings(program: Program, operation: Operation, moving: list[bool]) -> Ite
 
 def _is_opaque(operation: Operation) -> bool:
     """Whether it has an inside that is not read: a loop, or code outside JAX."""
+    if operation.name == "custom_linear_solve":
+        return False
     hidden = operation.name == "call_hi_primitive" or "callback" in operation.name
     return hidden or any(True for _ in core.jaxprs_in_params(operation.params))
+
+
+def _divides(tap: _Tap) -> bool:
+    return tap.kind is Kind.DIVISOR and tap.operation.name not in ("sqrt", "cbrt", "log")
 
 
 class Surfaces:
     """The quantities to watch in `field(t, y)`: its switches, and the arguments of the functions
     that could hide a short force, which are those of time alone and those that feed a switch.
+    If `differentiated`, they have derivatives, and take in the jumps that are written as ratios.
 
     **Attributes:** `sources`, for each `Kind` present, a `Source` for each of its quantities;
     `is_opaque`, whether the field may have switches that are not among them.
     """
 
-    def __init__(self, field: Callable[[Array, Array], Array], t: Array, y: Array) -> None:
-        self._program = program = Program(field, t, y)
+    def __init__(
+        self,
+        field: Callable[[Array, Array], Any],
+        t: Array,
+        y: Array,
+        *,
+        differentiated: bool = False,
+    ) -> None:
+        self._program = program = Program(field, t, y, differentiable=differentiated)
         behind = {0: Source.TIME, 1: Source.STATE}
         taps, self.is_opaque = [], False
         for operation in program.operations:
             given = [behind.get(number, Source.NONE) for number in operation.inputs]
             source = functools.reduce(operator.or_, given, Source.NONE)
             readings = list(_readings(program, operation, [bool(s & _MOVING) for s in given]))
+            if operation.name == "div" and given[0] & _MOVING and Source.ROOT in given[1]:
+                readings += [(Kind.JUMP, lambda top, _: top)] * differentiated  # as in v / norm(v)
             taps += [_Tap(kind, operation, read, source) for kind, read in readings]
             if source:
-                self.is_opaque |= _is_opaque(operation) or operation.name in ("argmax", "argmin")
+                self.is_opaque |= _is_opaque(operation) or operation.name in _UNREAD_SWITCHES
                 if any(kind in SWITCHES for kind, _ in readings):
                     source |= Source.SWITCH
                 if operation.name == "pow" or abs(operation.params.get("y", 0)) > 2:
                     source |= Source.STEEP_POWER
+                if operation.name in ("sqrt", "pow"):
+                    source |= Source.ROOT
                 if operation.name in _PIECEWISE_CONSTANT or not any(
                     map(program.is_real, operation.outputs)
                 ):
                     source &= ~_MOVING  # it changes only at a switch that is already watched
                 behind |= dict.fromkeys(operation.outputs, source)
 
+        # Under a division, the corner of abs(v) may be a jump.
+        divided = [n for tap in taps if _divides(tap) for n in tap.operation.inputs]
+        under = {operation.outputs for operation in program.leading_to(divided)}
+        taps = [
+            tap._replace(kind=Kind.JUMP)
+            if tap.kind is Kind.KINK and tap.operation.outputs in under and differentiated
+            else tap
+            for tap in taps
+        ]
         switched = [n for tap in taps if tap.kind in SWITCHES for n in tap.operation.inputs]
         feeding = {operation.outputs for operation in program.leading_to(switched)}
         self._taps = [

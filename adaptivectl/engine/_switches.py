@@ -1,8 +1,9 @@
-"""Finds the runs that cross a jump whose place depends on the state or on a parameter.
+"""Finds the runs with a jump whose movement their derivative would miss.
 
-Autodiff sees each side of such a jump but not the jump's own movement, so the derivative of the
-run is wrong, and through a quantiser it is zero. A model is first read for switches. Only if it
-has one is it run again, with each step bisected to tell a real jump from a continuous kink.
+`across_jump` mends the derivative where the field crosses one surface. That leaves a jump at a
+break, such as a quantiser's, one inside a loop or a callback, two at once, and one that a tally
+may land on. A model is first read for switches. Only if it has one is it run again, with each step
+bisected to tell a real jump from a continuous kink.
 """
 
 import functools
@@ -18,20 +19,25 @@ from jaxtyping import Array, PyTree
 
 from .._errors import InputError
 from ..compiler import subroutine
+from ._crossing import between, flips, jump_levels
 from ._dependence import Trait, traits_of
 from ._guard import random_direction
+from ._lookout import HIGHEST_STAIR
+from ._surfaces import Kind, Surfaces
 from ._system import Ending, Reason, Span, System, Wrapper, choose, lesser
 
 _REMEDY = (
-    "crosses a switch or a quantiser's step (sign, round, floor, or a `where` that jumps), and "
-    "autodiff would miss the jump. Replace it by a smooth function such as tanh(s / width), or "
-    "leave out hardware.quantisation, for the gradient; or compare values with `sweep`."
+    "crosses a switch that its derivative cannot follow: a quantiser's step, a jump in a sampled "
+    "law or a table, two jumps at once, or a jump under a metric of peaks or times. Replace it by "
+    "a smooth function such as tanh(s / width), or leave out hardware.quantisation, for the "
+    "gradient; or compare values with `sweep`."
 )
 
 # A change that survives the last few halvings of a step is a jump. That of a kink falls by 64.
 _HALVINGS, _LAST_HALVINGS = 20, 6
 # A jump at the very start of a step is a known break, or a start that rests on the switch.
 _FIRST_FRACTION = 1e-6
+_SAME_DELAY = 0.01
 
 
 class _Suspects(NamedTuple):
@@ -85,7 +91,7 @@ def _bisect(along: Callable[[Array], PyTree], like: Array) -> tuple[Array, list[
     ends = jnp.full_like(like, _FIRST_FRACTION), jnp.ones_like(like)
     ones = jnp.ones_like(jax.eval_shape(lambda: ravel_pytree(along(like))[0]))
     size = sum(jnp.abs(evaluate(end, ones)[0]) for end in ends)
-    weights = random_direction(ones) / (size + noise)
+    weights = random_direction(ones) / jnp.where(size > 0, size, jnp.inf)
 
     def unexplained(a: _Probe, b: _Probe) -> Array:
         return jnp.abs(b.value - a.value - (b.fraction - a.fraction) * (a.slope + b.slope) / 2)
@@ -103,12 +109,18 @@ def _bisect(along: Callable[[Array], PyTree], like: Array) -> tuple[Array, list[
     wide = jax.lax.fori_loop(0, _HALVINGS, halve, tuple(evaluate(f, weights)[1] for f in ends))
     narrow = jax.lax.fori_loop(0, _LAST_HALVINGS, halve, wide)
     left = change(narrow)
-    jumps = jnp.where((left > change(wide) / 2) & (left > noise * (1 + size)), left, 0)
+    jumps = jnp.where((left > change(wide) / 2) & (left > noise * size), left, 0)
     return jumps, [side.fraction for side in narrow]
 
 
-def _between(first: PyTree, last: PyTree, fraction: Array) -> PyTree:
-    return jax.tree.map(lambda a, b: a + fraction * (b - a), first, last)
+def _fine_stairs(function: Callable[[Array], PyTree], like: Array) -> Array:
+    """Whether `function` of a fraction climbs stairs that are too fine for bisection to find."""
+    zero, one = jnp.zeros_like(like), jnp.ones_like(like)
+    surfaces = Surfaces(lambda fraction, _: ravel_pytree(function(fraction))[0], zero, zero)
+    if Kind.STAIRS not in surfaces.sources:
+        return jnp.bool_(False)
+    first, last = (surfaces.by_kind(fraction, zero)[Kind.STAIRS] for fraction in (zero, one))
+    return ((abs(first) > HIGHEST_STAIR) & (abs(last - first) > 1)).any()
 
 
 def _nudge(like: Array) -> float:
@@ -191,7 +203,7 @@ class Watched(Wrapper):
         return _Tally(self.system.observe(tally.inner, span), first_jump, past)
 
     def _jumps_within(self, span: Span) -> Array:
-        path = functools.partial(_between, span.at(0.0), span.at(1.0))
+        path = functools.partial(between, span.at(0.0), span.at(1.0))
 
         def rate(fraction: Array) -> PyTree:
             t, y = path(fraction)
@@ -206,7 +218,32 @@ class Watched(Wrapper):
             return ravel_pytree(self.nudged.field(t, y, span.memory))[0]
 
         # A jump that stays put when all else is nudged is fixed in time, and does no harm.
-        return (jnp.abs(nudged(high) - nudged(low)) < jumps / 2).any()
+        moves = (jnp.abs(nudged(high) - nudged(low)) < jumps / 2).any()
+        if not self.system.reads_within_steps:
+            moves &= ~self._is_one_surface(span.at(0.0), span.at(1.0), shift, span.memory)
+        return moves | _fine_stairs(rate, span.t1)
+
+    def _is_one_surface(self, near: Any, far: Any, shift: PyTree, memory: PyTree) -> Array:
+        """Whether a known surface lies between these points, and any others move as it does."""
+        (t, y), unravel = near, ravel_pytree(near[1])[1]
+        start, end = ((point[0], ravel_pytree(point[1])[0]) for point in (near, far))
+
+        def levels(system: System) -> Any:
+            def field(t: Array, y: Array) -> Array:
+                return ravel_pytree(system.field(t, unravel(y), memory))[0]
+
+            return jump_levels(Surfaces(field, *start, differentiated=True), start)
+
+        if (own := levels(self.system)) is None:
+            return jnp.bool_(False)
+        crossed = flips(own(*start), own(*end))
+        moved = levels(self.nudged)(t, start[1] + _nudge(t) * ravel_pytree(shift)[0]) - own(*start)
+        delays = (
+            moved
+            / jax.jvp(own, start, (jnp.ones_like(t), ravel_pytree(self.field(t, y, memory))[0]))[1]
+        )
+        least, most = (jnp.where(crossed, sign * delays, jnp.inf).min() * sign for sign in (1, -1))
+        return crossed.any() & (most - least <= _SAME_DELAY * abs(most))
 
     def _jumps_since(self, then: PyTree, now: PyTree, span: Span) -> Array:
         """Whether what follows a break jumps, as the state goes in a line from then to now."""
@@ -214,12 +251,12 @@ class Watched(Wrapper):
         tree = jax.tree.structure(span.memory)
 
         def following(fraction: Array) -> PyTree:
-            y, moving = _between(then, now, fraction)
+            y, moving = between(then, now, fraction)
             memory = jax.tree.unflatten(tree, eqx.combine(moving, leaves))
             rate = self.system.field(span.at(1.0)[0], y, memory)
             return rate, self.system.cross_break(span.t1, y, memory)
 
-        return (_bisect(following, span.t1)[0] > 0).any()
+        return (_bisect(following, span.t1)[0] > 0).any() | _fine_stairs(following, span.t1)
 
     def _moving(self, y: PyTree, memory: PyTree) -> PyTree:
         return y, eqx.filter(jax.tree.leaves(memory), list(self.suspects.moving))

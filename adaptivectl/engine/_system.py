@@ -80,6 +80,7 @@ class Ending(NamedTuple):
     sizes: Sizes
     reason: Array
     steps: Array
+    may_have_jumped: Array
 
 
 class System(eqx.Module):
@@ -102,6 +103,11 @@ class System(eqx.Module):
     def has_breaks(self) -> bool:
         """Whether `next_break` and `cross_break` need calling."""
 
+    @property
+    def reads_within_steps(self) -> bool:
+        """Whether its tallies pick moments, such as a peak's, that may fall on a jump."""
+        return False
+
     @abc.abstractmethod
     def bind(self, row: Array) -> Self:
         """The member of the batch that this row of numbers describes."""
@@ -113,6 +119,14 @@ class System(eqx.Module):
     @abc.abstractmethod
     def field(self, t: Array, y: PyTree, memory: PyTree) -> PyTree:
         """The rate of `y`."""
+
+    def plain_field(self, t: Array, y: PyTree, memory: PyTree) -> PyTree:
+        """`field`, with zeros for any part that an engine has added for its own use."""
+        return self.field(t, y, memory)
+
+    def watched(self, t: Array, y: PyTree, memory: PyTree) -> PyTree:
+        """Everything in which no step may pass over a feature."""
+        return self.field(t, y, memory)
 
     @abc.abstractmethod
     def scales(self, y: PyTree) -> PyTree:

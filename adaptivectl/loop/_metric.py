@@ -66,6 +66,11 @@ class Metric(Part):
         """This metric as `between` measures it."""
         return self
 
+    @property
+    def reads_within_steps(self) -> bool:
+        """Whether it picks moments, such as a peak's, where a jump has no plain derivative."""
+        return type(self).observe != Metric.observe
+
     def between(self, begin: Any, end: Any = None) -> "Metric":
         """This metric over part of the run. Settling counts from `begin`."""
         return Windowed(self, begin, end)
@@ -125,6 +130,10 @@ class WeightedSum(Metric):
     terms: tuple[Metric, ...]
     weights: Real
 
+    @property
+    def reads_within_steps(self) -> bool:
+        return any(term.reads_within_steps for term in self.terms)
+
     def integrand(self, now: Snapshot, t1: Array) -> PyTree:
         return tuple(term.integrand(now, t1) for term in self.terms)
 
@@ -170,6 +179,10 @@ class Windowed(Metric):
         if known and np.asarray(self.end) <= np.asarray(self.begin):
             raise InputError(f"The window ends at {self.end}. Give a time after {self.begin}.")
         object.__setattr__(self, "metric", self.metric.for_window())
+
+    @property
+    def reads_within_steps(self) -> bool:
+        return self.metric.reads_within_steps
 
     def _edges(self, t1: Array) -> tuple[Array, Array]:
         unit = t1 if self.relative else 1

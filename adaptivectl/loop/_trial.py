@@ -126,6 +126,14 @@ class Trial(System):
     def sample(self, t: Array, y: _Flow, memory: Held | None) -> Snapshot:
         return _evaluate(self.dynamics, t, y.state, memory)[1]
 
+    def watched(self, t: Array, y: _Flow, memory: Held | None) -> PyTree:
+        reference = self.loop.reference and self.loop.reference(t)
+        return self.field(t, y, memory), reference, self.loop.plant.limits(t, y.state.x)
+
+    @property
+    def reads_within_steps(self) -> bool:
+        return any(metric.reads_within_steps for metric in self.metrics.values())
+
     def scales(self, y: _Flow) -> _Flow | None:
         if not isinstance(self.loop.plant.scales, Mapping) or not self.loop.plant.scales:
             return None
@@ -178,6 +186,7 @@ class Trial(System):
         )
         return verdict | {
             "steps": ending.steps,
+            "may_have_jumped": ending.may_have_jumped,
             "metrics": {
                 name: metric.value(ending.y.integrals[name], tally.metrics[name])
                 for name, metric in self.metrics.items()

@@ -78,6 +78,8 @@ class RootMeanSquare(OfSignal):
 
 
 class Final(OfSignal):
+    reads_within_steps = False
+
     def integrand(self, now: Snapshot, t1: Array) -> PyTree:
         return None
 

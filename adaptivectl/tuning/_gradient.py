@@ -39,15 +39,14 @@ def gradient(
 
     A start that diverges or fails has no cost. It makes the mean infinite and raises a
     `RuntimeWarning`, and the derivatives are then the mean over the other starts. With
-    `per_start`, its entries are NaN. A run that crosses a switch or a quantiser's step raises
-    `InputError`, because autodiff would miss the jump.
+    `per_start`, its entries are NaN. A run with a jump that its derivative cannot follow, such
+    as a quantiser's step, raises `InputError`.
     """
     plan, places = plan_for(loop, starts, wrt)
     positions = np.unique(np.concatenate([place.ravel() for place in places.values()]))
     metrics = {"cost": checked_metric("cost", cost)}
     sensitivities = Sensitivities(plan, t1, metrics, positions, mode, options)
-    sensitivities.refuse_jumps(plan.count, plan.rows)
-    measured = sensitivities.run(plan.count, plan.rows, options.get("progress"))
+    measured = sensitivities.run(plan.count, plan.rows, options.get("progress"), screen=True)
     lost, values, slopes = measured.lost, measured.values[:, 0], measured.slopes[:, 0]
 
     value: Any

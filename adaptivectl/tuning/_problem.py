@@ -154,8 +154,7 @@ class Problem:
         self, guesses: Sequence[np.ndarray], wrt: Sequence[str], nearby: np.ndarray
     ) -> list[Score]:
         """Score the first guesses, refuse what cannot be tuned, and compile all that is needed."""
-        self._sensitivities.refuse_jumps(*self._batch(guesses))
-        measured = self._sensitivities.run(*self._batch(guesses))
+        measured = self._sensitivities.run(*self._batch(guesses), screen=True)
         if self._options.get("max_steps") is None:
             most = max(_STEPS_FACTOR * int(measured.steps.max()), _STEPS_LEAST)
             self._options = self._options | {"max_steps": most}

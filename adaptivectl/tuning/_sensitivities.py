@@ -21,6 +21,7 @@ from ..engine import (
     Reason,
     Watched,
     full_precision,
+    halting,
     postponed,
     timing_leaves,
 )
@@ -42,6 +43,7 @@ class Measured(NamedTuple):
     outcome: np.ndarray
     reason: np.ndarray
     steps: np.ndarray
+    may_have_jumped: np.ndarray
 
     @property
     def lost(self) -> np.ndarray:
@@ -109,16 +111,22 @@ class Sensitivities:
         self.sweep = Sweep(plan, t1, metrics, options, forward)
         self._timing = np.flatnonzero(_timing_columns(self.sweep.trial)[list(forward)])
 
-    def refuse_jumps(self, count: int, rows: Rows) -> None:
-        """Raise `InputError` if a run crosses a jump that its derivative would miss."""
+    def _refuse_jumps(self, may_have_jumped: np.ndarray, rows: Rows) -> None:
         sweep = self.sweep
         watched = Watched.if_suspect(sweep.trial, sweep.plan.width, self._wrt)
-        if watched is not None:
-            batch = Batch(watched, sweep.plan.width, sweep.accuracy, sweep.execution)
-            watched.refuse_jumps(batch.run(count, rows)[0], sweep.plan.count)
+        if watched is None or not (watched.suspects.breaks or may_have_jumped.any()):
+            return
+        batch = Batch(watched, sweep.plan.width, sweep.accuracy, sweep.execution)
+        count = len(may_have_jumped)
+        watched.refuse_jumps(batch.run(count, rows)[0], sweep.plan.count)
 
-    def run(self, count: int, rows: Rows, progress: Progress | None = None) -> Measured:
+    def run(
+        self, count: int, rows: Rows, progress: Progress | None = None, *, screen: bool = False
+    ) -> Measured:
+        """With `screen`, raise `InputError` if a run has a jump that its derivative misses."""
         measured = self._measure(count, rows, progress)
+        if screen:
+            self._refuse_jumps(measured.may_have_jumped, rows)
         if self._timing.size:  # where breaks coincide, only an untied run shows each one's effect
             columns = np.array(self._wrt)[self._timing]
 
@@ -136,7 +144,7 @@ class Sensitivities:
         report, derivatives = run(count, rows, progress)
         values = stacked(report["metrics"], self._names, (count,), np)
         slopes = [derivatives["metrics"][name].reshape(count, -1) for name in self._names]
-        verdicts = (report[name] for name in ("outcome", "reason", "steps"))
+        verdicts = (report[name] for name in ("outcome", "reason", "steps", "may_have_jumped"))
         return Measured(values.astype(float), np.stack(slopes, 1).astype(float), *verdicts)
 
     def _reverse(self, count: int, rows: Rows, progress: Progress | None) -> tuple[Any, Any]:
@@ -158,11 +166,12 @@ class Sensitivities:
                 jax.default_device(execution.devices()[0]),
                 full_precision(execution.device),
             ):
-                results = _pull_back(trial, accuracy, padded, self._wrt)
+                results = jax.block_until_ready(_pull_back(trial, accuracy, padded, self._wrt))
             return jax.tree.map(lambda values: np.asarray(values)[: len(block)], results)
 
-        pieces = [piece(0)]  # compiles, before the threads could each do so
-        with ThreadPoolExecutor(execution.thread_count) as pool:
+        pool = ThreadPoolExecutor(execution.thread_count)
+        with pool, halting(accuracy, execution.devices()[0]) as accuracy:
+            pieces = [piece(0)]  # compiles, before the threads could each do so
             for result in pool.map(piece, range(size, count, size)):
                 pieces.append(result)
                 if progress is not None:

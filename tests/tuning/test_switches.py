@@ -1,11 +1,11 @@
-"""A gradient through a jump is refused, and one through a kink or a known jump is right."""
+"""A gradient through a kink or across a switch is right, and one that cannot be is refused."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from differences import central_differences
-from models import Lag, SecondOrder
+from models import Lag, SecondOrder, unforced
 
 import adaptivectl as ac
 
@@ -31,7 +31,7 @@ def slope(loop, wrt="controller.gain", **options):
 
 JUMPS = {
     "sign": lambda k, t, x: 0.1 * k * jnp.sign(x[0]),
-    "floor": lambda k, t, x: 0.02 * jnp.floor(k * x[0] / 0.2),
+    "floor": lambda k, t, x: 0.02 * jnp.floor(k * x[0] / 0.21),
     "small step on a slope": lambda k, t, x: -k * x[1] + jnp.where(x[0] > 0.5, 1e-4, 0),
     "time set by the parameter": lambda k, t, x: jnp.where(t > k, 1.0, 0),
     "branch": lambda k, t, x: jax.lax.cond(x[0] > 0.5, lambda: -k, lambda: 0 * k),
@@ -45,9 +45,57 @@ KINKS = {
 
 
 @pytest.mark.parametrize("name", JUMPS)
-def test_a_jump_is_refused(name):
+def test_a_jump_is_right(name):
+    loop = driven(JUMPS[name])
+    expected = central_differences(loop, [1, 0], 8, COST, "controller.gain")
+    np.testing.assert_allclose(slope(loop), expected, rtol=1e-4)
+
+
+SIGNS = {
+    "over its size": lambda v: v / abs(v),
+    "under its size": lambda v: abs(v) / v,
+    "over a root": lambda v: v / jnp.sqrt(v * v),
+    "times a power": lambda v: v * jnp.maximum(v, -v) ** -1,
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "mode"), [*((name, "forward") for name in SIGNS), ("over its size", "reverse")]
+)
+def test_a_sign_written_as_a_ratio_is_right_in_any_units(name, mode):
+    # The state meets zero at a third of its first distance, and then moves at a third the speed.
+    units = np.array([1e-7, 1, 1e7])
+    loop = unforced(lambda t, x: [x[1] * (2 - SIGNS[name](x[0])), 0 * x[1]], 2)
+    options = {"cost": ac.metrics.final("x1"), "wrt": "x1", "mode": mode, "per_start": True}
+    ends, slopes = ac.gradient(loop, np.c_[-units, units], t1=2, **options)
+    np.testing.assert_allclose(ends / units, 5 / 3, rtol=1e-5)
+    np.testing.assert_allclose(slopes["x1"], 1 / 3, rtol=1e-5)
+
+
+def test_dry_friction_takes_the_same_from_each_swing():
+    class Block(ac.Plant):
+        friction: float = 0.12
+        state_names, input_names = ("x", "v"), ()
+
+        def dynamics(self, t, x, u):
+            return jnp.array([x[1], -x[0] - self.friction * jnp.sign(x[1])])
+
+    # In its third swing, x = friction + (1 - 5 friction) cos t.
+    options = {"t1": 8, "cost": ac.metrics.final("x"), "wrt": ["plant.friction", "x"]}
+    _, slopes = ac.gradient(ac.ClosedLoop(Block()), [1, -1e-9], **options)
+    expected = [1 - 5 * np.cos(8), np.cos(8)]
+    np.testing.assert_allclose(list(slopes.values()), expected, rtol=1e-4)
+
+
+def test_two_jumps_at_once_and_a_peak_on_a_jump_are_refused():
+    loop = unforced(lambda t, x: [2 - jnp.sign(x[0]), 2 - jnp.sign(x[1])], 2)
+    options = {"t1": 2, "wrt": "start"}
     with pytest.raises(ac.InputError, match=REFUSED):
-        slope(driven(JUMPS[name]))
+        ac.gradient(loop, [-1, -1], cost=ac.metrics.final("x2"), **options)
+    _, apart = ac.gradient(loop, [-1, -1.001], cost=ac.metrics.final("x2"), **options)
+    np.testing.assert_allclose(apart["start"], [0, 1 / 3], atol=1e-6)
+    with pytest.raises(ac.InputError, match=REFUSED):
+        ac.gradient(loop, [-1, -2], cost=ac.metrics.peak("x2"), **options)
 
 
 @pytest.mark.parametrize("name", KINKS)
@@ -57,7 +105,7 @@ def test_a_kink_is_right(name):
     np.testing.assert_allclose(slope(loop), expected, rtol=2e-4)
 
 
-@pytest.mark.parametrize("resolution", [0.1, 1e-6])
+@pytest.mark.parametrize("resolution", [0.1, 1e-6, 1e-12])
 def test_a_quantiser_is_refused_however_fine(resolution):
     hardware = ac.Hardware(sample_time=0.05, delay=0.07, quantisation=resolution)
     loop = ac.ClosedLoop(SecondOrder(), ac.controllers.StateFeedback([[1, 1]]), hardware=hardware)
@@ -80,10 +128,10 @@ def test_a_sampled_switch_on_the_controllers_own_state_is_refused():
         slope(loop, "controller.rate")
 
 
-def test_a_cost_that_counts_time_past_a_threshold_is_refused():
+def test_a_cost_that_counts_time_past_a_threshold_is_right():
     cost = ac.metrics.integral(lambda now: jnp.where(now["x"] > 0.5, 1.0, 0))
-    with pytest.raises(ac.InputError, match=r"at t = 0\.693"):
-        ac.gradient(ac.ClosedLoop(Lag()), [1], t1=2, cost=cost, wrt="plant.pole")
+    time, slopes = ac.gradient(ac.ClosedLoop(Lag()), [1], t1=2, cost=cost, wrt="plant.pole")
+    np.testing.assert_allclose([time, slopes["plant.pole"]], [np.log(2), -np.log(2)], rtol=1e-5)
 
 
 def test_known_jumps_and_sampled_kinks_are_right():
@@ -102,7 +150,10 @@ def test_known_jumps_and_sampled_kinks_are_right():
 
 
 def test_jax_grad_is_refused_only_for_the_runs_that_cross():
-    loop = driven(KINKS["switch never reached"])
+    # A jump inside a loop is out of sight.
+    loop = driven(
+        lambda k, t, x: jax.lax.fori_loop(0, 1, lambda _, u: jnp.where(x[0] > 2, 1, u), -k * x[1])
+    )
 
     @jax.jit
     @jax.grad
