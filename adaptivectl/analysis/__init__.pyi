@@ -46,6 +46,9 @@ from ._storage import load as load
 from ._storage import save as save
 from ._storage import write_atomically as write_atomically
 from ._stream import stream as stream
+from ._survey import Visited as Visited
+from ._survey import survey as survey
+from ._survey import typical as typical
 from ._sweep import Options as Options
 from ._sweep import Sweep as Sweep
 from ._sweep import region_of_attraction as region_of_attraction
@@ -57,6 +60,7 @@ from ._tables import measures as measures
 from ._tables import save_csv as save_csv
 from ._tables import summary as summary
 from ._tables import swept_dimensions as swept_dimensions
+from ._tables import telling_format as telling_format
 from ._to_control import to_control as to_control
 from ._trajectory import compare as compare
 from ._trajectory import run_dataset as run_dataset

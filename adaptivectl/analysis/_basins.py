@@ -10,20 +10,23 @@ import numpy as np
 import xarray as xr
 
 from .._errors import InputError, positive_number
-from ..loop import ClosedLoop, Outcome, unedited
-from ..loop.metrics import final
+from ..loop import ClosedLoop, Outcome, state_scales, unedited
 from ._angles import with_angles_found
 from ._attractors import Attractor, Settled, find_attractors, numbered
 from ._intervals import checked_confidence, interval, tally
-from ._orbits import Outline, Shape, View, whole_state
+from ._orbits import Outline, View, whole_state
 from ._plan import Plan
 from ._results import variables
+from ._shapes import Shapes, least_sizes, travel
 from ._simulate import RTOL
 from ._starts import Sampled
+from ._survey import Visited, finished, kept, survey, typical
 from ._sweep import Options, Sweep, check_fits
 
 _FEWEST_PERIODS = 10
-_WORKING_BYTES_PER_STATE = 200
+_WORKING_BYTES_PER_STATE = 500
+# Orbits are the same to this share of their range, plus the solver's error in units of rtol.
+_SHARE_OF_RANGE, _SOLVER_SLACK = 2e-3, 10
 _OWN_NAMES = {"attractor", "label", "state", "kind", "period", "point", "minimum", "maximum"}
 _OWN_NAMES |= {"turns", "share", "share_low", "share_high"}
 _OWN_NAMES |= {"unresolved_share", "diverged_share", "failed_share"}
@@ -50,10 +53,11 @@ def basins(
 ) -> xr.Dataset:
     """Find the loop's attractors, label each start with the one it reaches, and give the shares.
 
-    Attractors are told apart by the plant's motion, to within `tolerance`, so weights may end
-    anywhere. One counts only if its motion repeats and nudged runs come back to it. A start that
-    is still on its way at `t1`, or ends on a saddle, a continuum, a torus or in chaos, is
-    unresolved. A state in which the loop is 2 pi periodic is an angle, declared or not.
+    Attractors are told apart by the plant's motion, so weights may end anywhere: as sharply as
+    the runs have settled, or to within `tolerance` if that is given. One counts only if its motion
+    repeats and nudged runs come back to it. A start that is still on its way at `t1`, or ends on
+    a saddle, a continuum, a torus or in chaos, is unresolved. A state in which the loop is 2 pi
+    periodic is an angle, declared or not.
 
     **Arguments:**
 
@@ -62,10 +66,10 @@ def basins(
     - `period`: that of the forcing, if there is one. `t1` is rounded up to a multiple of it.
     - `confidence`: that of the intervals, which are given for a `Box` or a `Ball`.
 
-    **Returns:** a dataset. For each start: `attractor`, a label or a `NoAttractor`, and `outcome`
-    and `reason`. Along `label`: `share`, `share_low`, `share_high`, `kind` and `period`, and for
-    each `state`, a `point` on the attractor, its `minimum` and `maximum`, and its `turns` in a
-    period. Then `unresolved_share`, `diverged_share` and `failed_share`.
+    **Returns:** a dataset. For each start: `attractor`, a label or a `NoAttractor`, and `outcome`,
+    `reason` and `late_trend`. Along `label`: `share`, `share_low`, `share_high`, `kind` and
+    `period`, and for each `state`, a `point` on the attractor, its `minimum` and `maximum`, and
+    its `turns` in a period. Then `unresolved_share`, `diverged_share` and `failed_share`.
     """
     t1, confidence = positive_number("t1", t1), checked_confidence(confidence)
     if period is not None:
@@ -82,14 +86,12 @@ def basins(
     check_fits(plan.count, _WORKING_BYTES_PER_STATE * (len(names) + 1))
     for name in _OWN_NAMES.intersection(plan.starts.names):
         raise InputError(f"The state name {name!r} is taken in the result. Give it another.")
-    plan = Plan(with_angles_found(plan, t1), plan.starts, over)
-    angles = tuple(name in plan.loop.plant.angles for name in names)
-    tolerance = positive_number("tolerance", options.get("tolerance") or 1e-3)
-    view = View(period, tolerance, positive_number("rtol", options.get("rtol", RTOL)), angles)
-    sweep = Sweep(plan, t1, {"outline": Outline(view), "end": final(whole_state)}, options)
-    report = sweep.report(0, plan.count)
-    shape, ends = Shape.of(report["metrics"]["outline"]), report["metrics"]["end"]
-    found = numbered(find_attractors(Settled(sweep, options, view, shape, ends), report["reason"]))
+    sweep, view = _prepared(plan, t1, period, options)
+    plan, report = sweep.plan, sweep.report(0, plan.count)
+    whole, visited = finished(report, t1), report["metrics"]["visited"]
+    with np.errstate(invalid="ignore", over="ignore"):  # a window may be empty, or a run vast
+        shapes = _shapes(plan, view, report["metrics"]["outline"], whole)
+        found = numbered(find_attractors(Settled(sweep, options, shapes, visited), whole))
 
     labels = np.full(plan.count, NoAttractor.UNRESOLVED, np.int32)
     labels[report["outcome"] == Outcome.DIVERGED] = NoAttractor.DIVERGED
@@ -101,9 +103,9 @@ def basins(
     runs = variables(report | {"metrics": {}}, plan.sizes)
     arrays = {
         "attractor": (tuple(plan.sizes), labels.reshape(runs["outcome"].shape)),
-        **{name: runs[name] for name in ("outcome", "reason")},
+        **{name: runs[name] for name in ("outcome", "reason", "late_trend")},
         **_shares(plan, labels, count, confidence),
-        **_descriptions(plan, found, count, ends, view),
+        **_descriptions(plan, found, count, visited[:, -1], view),
     }
     coordinates = plan.coordinates()
     attrs = sweep.record() | {"angles": json.dumps(plan.loop.plant.angles), "metrics": "{}"}
@@ -111,6 +113,37 @@ def basins(
     return xr.Dataset(
         arrays, coordinates | {"label": np.arange(count), "state": list(names)}, attrs
     )
+
+
+def _prepared(plan: Plan, t1: float, period: float | None, options: Options) -> tuple[Sweep, View]:
+    """The sweep to run, with the angles and the weights that a few runs show."""
+    names, tolerance = plan.loop.plant.state_names, options.get("tolerance")
+    tolerance = 0.0 if tolerance is None else positive_number("tolerance", tolerance)
+    slack = _SOLVER_SLACK * positive_number("rtol", options.get("rtol", RTOL))
+    share = (tolerance or _SHARE_OF_RANGE) + slack
+
+    def outlining(plan: Plan, weights: np.ndarray) -> tuple[Sweep, View]:
+        angles = tuple(name in plan.loop.plant.angles for name in names)
+        view = View(period, tolerance, share, weights, angles)
+        metrics = {"outline": Outline(view), "visited": Visited(whole_state)}
+        return Sweep(plan, t1, metrics, options), view
+
+    weights = np.ones(len(names))
+    report = survey(outlining(plan, weights)[0])
+    seen = report["metrics"]["visited"], report["outcome"]
+    if not tolerance:
+        sizes = typical(np.ptp(kept(*seen), axis=1))[: len(names)]
+        weights = np.divide(1, sizes, out=np.zeros(len(names)), where=sizes > 0)
+    loop = with_angles_found(plan, t1, *seen)
+    return outlining(Plan(loop, plan.starts, plan.over), weights)
+
+
+def _shapes(plan: Plan, view: View, outlines: np.ndarray, whole: np.ndarray) -> Shapes:
+    travels = np.where(whole[:, None], travel(view, outlines), 0)
+    least = [least_sizes(own) for own in travels.reshape(-1, len(plan.starts), view.size)]
+    declared = np.asarray(state_scales(plan.loop.plant))[~np.array(view.angles)]
+    declared = np.pad(declared, (0, view.size - declared.size))
+    return Shapes.of(view, outlines, np.repeat(np.maximum(least, declared), len(plan.starts), 0))
 
 
 def _by_setting(plan: Plan, values: np.ndarray, *dims: str) -> tuple[Any, np.ndarray]:
@@ -143,7 +176,7 @@ def _descriptions(
             at, x = (setting, label), ends[attractor.runs[0], : len(angles)]
             kinds[label], periods[at], turns[at] = attractor.kind, attractor.period, attractor.turns
             point[at] = np.where(angles, (x + np.pi) % (2 * np.pi) - np.pi, x)
-            along, against = attractor.reach.reshape(2, -1)[:, :plain]
+            along, against = attractor.reach[:, :plain]
             low[at][~angles], high[at][~angles] = -against, along
     by_state = {"point": point, "minimum": low, "maximum": high, "turns": turns + 0.0}
     return {

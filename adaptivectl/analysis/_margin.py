@@ -10,12 +10,12 @@ import numpy as np
 import xarray as xr
 
 from .._errors import InputError, numbers, positive_number
-from ..loop import ClosedLoop, Outcome, check_shape, unedited
+from ..loop import ClosedLoop, Outcome, Trend, check_shape, unedited
 from ..loop import parameter as value_at
 from ._names import length_name
 from ._plan import Plan, check_loop
 from ._sweep import Options, sweep
-from ._tables import summary
+from ._tables import summary, telling_format
 
 _SCANNED = 32
 _ZOOMED = 8
@@ -24,6 +24,7 @@ _STRETCH = 4
 _LONGEST = _STRETCH**5
 _LONGEST_IF_NONE_CONVERGES = _STRETCH**2
 _FINEST = 1e-9
+_LENGTH = {"long_name": "length of the run", "units": "s"}
 _LOST = (Outcome.DIVERGED, Outcome.FAILED)
 
 
@@ -56,12 +57,13 @@ class Margin:
 
     def __repr__(self) -> str:
         (last, first), t1 = self.bracket, self.runs.attrs["t1"]
+        show = telling_format(self.bracket, noise=0)
         if self.beyond is None:
-            text = f"none found: every start converges at each value tried, as far as {last:.4g}"
+            text = f"none found: every start converges at each value tried, as far as {show(last)}"
         elif math.isnan(last):
-            text = f"none found: a run is {self.beyond.name} at the first value, {first:.4g}"
+            text = f"none found: a run is {self.beyond.name} at the first value, {show(first)}"
         else:
-            text = f"{last:.4g} (a run is {self.beyond.name} at {first:.4g})"
+            text = f"{show(last)} (a run is {self.beyond.name} at {show(first)})"
         lines = [f"Margin of {self.parameter}, from runs as long as t = {t1:g}: {text}"]
         if not self.settled:
             remedy = "`t1` or `tolerance`" if math.isnan(last) else "`longest`"
@@ -128,6 +130,17 @@ def _outcomes(runs: xr.Dataset, parameter: str) -> np.ndarray:
     return runs["outcome"].values.reshape(runs.sizes[parameter], -1)
 
 
+def _hopeless(runs: xr.Dataset, parameter: str) -> np.ndarray:
+    """For each value, whether a run was lost, or was growing at the end of the longest runs."""
+    lengths = next(c for c in runs.coords.values() if c.attrs == _LENGTH).values
+    growing = (runs["outcome"] == Outcome.UNDECIDED) & (runs["late_trend"] == Trend.GROWING)
+    growing = growing.values.reshape(len(lengths), -1).any(axis=1) & (lengths == lengths.max())
+    outcomes = _outcomes(runs, parameter)
+    # If nothing converges, the runs may be too short to show more than a first swing.
+    long_enough = (outcomes[0] == Outcome.CONVERGED).all()
+    return np.asarray(np.isin(outcomes, _LOST).any(axis=1) | (growing & long_enough))
+
+
 def _read(runs: xr.Dataset, parameter: str) -> Margin:
     """The first boundary in `runs`, which are in the order of the search."""
     values = np.r_[runs[parameter].values, np.nan]
@@ -137,7 +150,8 @@ def _read(runs: xr.Dataset, parameter: str) -> Margin:
     worst_first = (*_LOST, Outcome.UNDECIDED)
     beyond = next((o for o in worst_first if (outcomes[first : first + 1] == o).any()), None)
     bracket = float(values[first - 1]), float(values[first])
-    settled, monotonic = beyond != Outcome.UNDECIDED, not converged[first:].any()
+    settled = beyond is None or bool(_hopeless(runs, parameter)[first])
+    monotonic = not converged[first:].any()
     return Margin(parameter, bracket, beyond, settled, monotonic, runs)
 
 
@@ -162,16 +176,20 @@ class _Search:
         runs = found.runs
         values = runs[self.parameter].values
         edge = int(np.flatnonzero(values == found.bracket[1])[0])
-        lost = np.isin(_outcomes(runs, self.parameter), _LOST).any(axis=1)
+        lost = _hopeless(runs, self.parameter)
         begin, end = max(edge - 1, 0), edge + int(np.argmax(np.r_[lost[edge:-1], True]))
         kept = runs.drop_isel({self.parameter: np.arange(begin, end + 1)})
         window = _spaced(values[begin], values[end], 2 * _ZOOMED)
         return self._closed_in(self._with(kept, window, t1), t1)
 
+    def half_resolution(self, value: float) -> float:
+        """A share of the value or, if that is less, of the range: 300 K may be far from zero."""
+        return self.resolution / 2 * min(abs(value), float(np.ptp(self.ends)))
+
     def _closed_in(self, found: Margin, t1: float) -> Margin:
         for _ in range(_MOST_ZOOMS):
             last, first = found.bracket
-            if not abs(first - last) > self.resolution / 2 * abs(last):
+            if not abs(first - last) > self.half_resolution(last):
                 break
             found = self._with(found.runs, _spaced(last, first, _ZOOMED + 2)[1:-1], t1)
         return found
@@ -179,7 +197,7 @@ class _Search:
     def _with(self, earlier: xr.Dataset | None, values: np.ndarray, t1: float) -> Margin:
         values = np.unique(values)
         runs = self.run(values, t1)
-        runs.coords[length_name(runs.coords)] = (self.parameter, np.full(values.size, t1))
+        runs.coords[length_name(runs.coords)] = (self.parameter, np.full(values.size, t1), _LENGTH)
         if earlier is not None:
             options: Any = {"data_vars": "all", "coords": "minimal", "compat": "override"}
             runs = xr.concat([runs, earlier], self.parameter, **options)
@@ -203,7 +221,7 @@ def margin(
     """The furthest value of a parameter up to which the loop converges from every start.
 
     Near a stability boundary the error decays slowly, so a run of fixed length is undecided and
-    would understate the margin. While an undecided run is what bounds it, the undecided values are
+    would understate the margin. While such a run bounds it, and is not growing, those values are
     searched again with runs four times as long, until the boundary is known to `resolution`.
 
     It is evidence, not proof: a narrow failing band can lie between the 32 values first scanned.
@@ -216,7 +234,7 @@ def margin(
     - `between`: the value to begin at, where the loop works, and the one to go towards. For a
       lower margin, give the larger first.
     - `over`: values for other parameters, as for `sweep`. Each combination gets its own margin.
-    - `resolution`: the relative accuracy wanted.
+    - `resolution`: the accuracy wanted, as a share of the margin or, if less, of the range.
     - `longest`: a cap on the length of the runs. By default 1024 `t1`.
 
     **Returns:** a `Margin` or, with `over`, `Margins`.
@@ -255,7 +273,7 @@ def _settled(search: _Search, t1: float, longest: float) -> Margin:
         t1 = min(_STRETCH * t1, longest)
         found = search.again(found, t1)
         # The shortfall goes as 1 / t1. It gets half of the resolution, and the bracket the rest.
-        allowed = (stretch - 1) * search.resolution / 2 * abs(found.value)
+        allowed = (stretch - 1) * search.half_resolution(found.value)
         if stretch >= 2 and abs(found.value - before) <= allowed:
             return dataclasses.replace(found, settled=True)
     return found

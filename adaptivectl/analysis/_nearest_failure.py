@@ -4,7 +4,7 @@ import dataclasses
 import json
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Unpack
 
 import numpy as np
@@ -13,13 +13,22 @@ from jax.flatten_util import ravel_pytree
 
 from .._errors import InputError, positive_number, whole_number
 from ..engine import Reason
-from ..loop import ClosedLoop, Dynamics, Outcome, unedited
+from ..loop import ClosedLoop, Dynamics, Outcome, Trend, state_scales, unedited
 from ._plan import Plan, check_loop, column_for
 from ._simulate import Run, simulate
 from ._starts import Points
 from ._sweep import Options, Sweep
 
 _SHELL_GROWTH = 1.2
+# Kicks are tried from far below any quantity in any units to far above, in steps of ten.
+_VAST = {"float64": 1e30, "float32": 1e12}
+_RUNG, _RUNG_DIRECTIONS = 10.0, 8
+# The rungs that must converge above kicks that go unanswered, and the most that those may vary.
+_FELT_RUNGS, _SOLVER_NUMBNESS = 6, 1e4
+# While settling times agree to this share of the run, the loop is as linear as at the least kick.
+_SAME_TIME = 1e-3
+# Without `max_distance`, the search ends where runs take this many times the steps of small kicks.
+_STEPS_FACTOR, _STEPS_LEAST = 30, 10_000
 _ROUGH_BISECTIONS, _FINE_BISECTIONS = 8, 20
 # The best few directions, this far apart in cosine, are each improved by a local search.
 _SEARCHES, _APART = 4, 0.85
@@ -28,6 +37,9 @@ _FIRST_SPREAD, _LAST_SPREAD, _NARROWING = 0.3, 2e-3, 0.6
 # Two solvers disagree on the boundary itself, so the answer is moved out by one of these shares.
 _MARGINS = (1e-4, 1e-3, 1e-5, 1e-2, 0.0)
 _REPLAY_OPTIONS = ("tolerance", "escape", "rtol", "atol", "solver", "max_steps")
+
+# Each one's radius, directions and report.
+Shells = Iterator[tuple[float, np.ndarray, dict[str, np.ndarray]]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,10 +61,11 @@ class NearestFailure:
         if self.run is None or self.start is None:
             reach, runs = self.attrs["max_distance"], self.attrs["runs"]
             return f"No failing start found within {reach:g} of the target, in {runs:,} runs."
-        start = ", ".join(f"{name} = {value:.6g}" for name, value in self.start.items())
-        ending = (
-            f"{Outcome(int(self.run.outcome)).name}: {Reason(int(self.run.reason)).description}"
-        )
+        start = ", ".join(f"{name} = {value:.10g}" for name, value in self.start.items())
+        outcome, why = Outcome(int(self.run.outcome)), Reason(int(self.run.reason)).description
+        if outcome == Outcome.UNDECIDED:
+            why = f"the error is {Trend(int(self.run.late_trend)).name.lower()} at the end"
+        ending = f"{outcome.name}: {why}"
         return (
             f"Nearest failing start found, at distance {self.distance:.6g}\n  {start}\n  {ending}"
         )
@@ -75,7 +88,7 @@ def nearest_failure(
     *,
     t1: float,
     kicks: Sequence[str] | Mapping[str, float] | None = None,
-    max_distance: float = 100.0,
+    max_distance: float | None = None,
     directions: int = 256,
     seed: int = 0,
     **options: Unpack[Options],
@@ -89,21 +102,21 @@ def nearest_failure(
 
     - `loop`, `t1`, `options`: as for `region_of_attraction`. An undecided run counts as failing.
     - `kicks`: the states to kick, of the plant or the controller. By default, the plant's. A
-      dictionary gives each a scale, the kick that counts as a distance of 1.
-    - `max_distance`: how far to look.
+      dictionary gives each a scale, the kick that counts as a distance of 1. Otherwise that is the
+      scale that the plant declares, or one of the state's own units.
+    - `max_distance`: how far to look. By default, until the runs become too fast to follow.
     - `directions`: how many starts a shell has, besides those on the axes. `seed` draws them.
     """
     check_loop(loop)
-    reach = positive_number("max_distance", max_distance)
+    reach = None if max_distance is None else positive_number("max_distance", max_distance)
     count = whole_number("directions", directions)
     random = np.random.default_rng(whole_number("seed", seed, least=0))
     scales = _scales(loop, kicks)
     rays = _Rays(loop, scales, reach, t1, options)
-    smallest = min(float(rays.sweep.trial.tolerance or 1e-3) / max(scales.values()), reach)
-    found = _search(rays, count, smallest, reach, random)
+    found = _search(rays, count, random)
 
     attrs: dict[str, Any] = rays.sweep.record() | {
-        "max_distance": reach,
+        "max_distance": rays.reach,
         "kicks": json.dumps(scales),
     }
     attrs = {k: v for k, v in attrs.items() if k != "starts"} | {"runs": rays.runs}
@@ -131,7 +144,8 @@ def _scales(loop: ClosedLoop, kicks: Any) -> dict[str, float]:
     kicks = loop.plant.state_names if kicks is None else kicks
     if isinstance(kicks, str) or not isinstance(kicks, Sequence | Mapping) or not kicks:
         raise InputError(f"kicks is {kicks!r}. Give a list of states, or a scale for each by name.")
-    scales = kicks if isinstance(kicks, Mapping) else dict.fromkeys(kicks, 1.0)
+    declared = dict(zip(loop.plant.state_names, state_scales(loop.plant).tolist(), strict=True))
+    scales = kicks if isinstance(kicks, Mapping) else {k: declared.get(k) or 1.0 for k in kicks}
     for name in scales:
         if column_for(loop, name).kind == "parameter":
             raise InputError(f"kicks names the parameter {name!r}. Give states only.")
@@ -150,31 +164,61 @@ def _rest(loop: ClosedLoop, kicked: list[str]) -> dict[str, float]:
 
 
 class _Rays:
-    """Runs the loop from kicks, given as a distance along unit directions."""
+    """Runs the loop from kicks, given as a distance along unit directions.
+
+    **Attributes:** `least` and `reach`, the distances between which to search; `numb`, an error
+    too small for the loop to answer.
+    """
 
     def __init__(
-        self, loop: ClosedLoop, scales: dict[str, float], reach: float, t1: float, options: Options
+        self, loop: ClosedLoop, scales: dict[str, float], reach: Any, t1: float, options: Options
     ) -> None:
         self.rest = _rest(loop, list(scales))
-        self._centre = np.array(list(self.rest.values()))
-        self._scales = np.eye(len(scales), len(self.rest)) * np.c_[list(scales.values())]
-        self.dimension, self.runs = len(scales), 0
-        axes = np.eye(self.dimension)
-        farthest = dict(zip(self.rest, self.rows(reach, np.r_[axes, -axes]).T, strict=True))
-        self.sweep = Sweep(Plan(loop, Points(farthest), None), t1, {}, options)
+        self._centre, sizes = np.array(list(self.rest.values())), np.array(list(scales.values()))
+        self._scales = np.eye(len(scales), len(self.rest)) * sizes[:, None]
+        self.dimension, self.runs, self.numb = len(scales), 0, -np.inf
+        self.sweep = Sweep(Plan(loop, Points(self.rest), None), t1, {}, options)
+        precision, tolerance = self.sweep.execution.precision, self.sweep.trial.tolerance
+        vast = _VAST[precision]
+        # A state cannot be seen to recover from a kick that is close to its own rounding.
+        self._rounding = np.finfo(precision).eps ** 0.6 * abs(self._centre)
+        felt = np.maximum(self._rounding[: sizes.size], 1 / vast)
+        self.reach = float(reach or vast / sizes.max())
+        least = (felt if tolerance is None else tolerance) / sizes
+        self.least = min(float(least.min()), self.reach)
+        self._most_steps = None if reach is None else np.inf
 
     def rows(self, distance: Any, directions: np.ndarray) -> np.ndarray:
-        return np.asarray(self._centre + np.reshape(distance, (-1, 1)) * directions @ self._scales)
+        kicks = np.reshape(distance, (-1, 1)) * directions @ self._scales
+        return np.asarray(self._centre + np.where(abs(kicks) < self._rounding / 2, 0, kicks))
+
+    def report(self, distance: Any, directions: np.ndarray) -> dict[str, np.ndarray]:
+        rows = self.rows(distance, directions)
+        self.runs += len(rows)
+        return self.sweep.batch.run(len(rows), lambda first, last: rows[first:last])[0]  # type: ignore[no-any-return]
 
     def fail(self, distance: Any, directions: np.ndarray) -> np.ndarray:
-        rows = self.rows(distance, directions)
-        report, _ = self.sweep.batch.run(len(rows), lambda first, last: rows[first:last])
-        self.runs += len(rows)
-        return np.asarray(report["outcome"] != Outcome.CONVERGED)
+        return self.failed(self.report(distance, directions))
+
+    def failed(self, report: dict[str, np.ndarray]) -> np.ndarray:
+        return (report["outcome"] != Outcome.CONVERGED) & ~(report["late_error"] <= self.numb)
+
+    def outwards(self, radius: float, growth: float, shell: Callable[[], np.ndarray]) -> Shells:
+        """Ever larger shells, as far as `reach`. That is cut short where the runs get too long."""
+        while True:
+            directions = shell()
+            report = self.report(radius, directions)
+            yield radius, directions, report
+            steps = int(report["steps"].max())
+            self._most_steps = self._most_steps or max(_STEPS_FACTOR * steps, _STEPS_LEAST)
+            if radius >= self.reach or steps > self._most_steps:
+                self.reach = radius
+                return
+            radius = min(radius * growth, self.reach)
 
     def bisect(self, failing: np.ndarray, directions: np.ndarray) -> np.ndarray:
         """Roughly where each ray begins to fail, given a distance at which it does."""
-        low, high = np.zeros(len(directions)), failing
+        low, high = np.full(len(directions), self.least), failing
         for _ in range(_ROUGH_BISECTIONS):
             middle = (low + high) / 2
             fails = self.fail(middle, directions)
@@ -183,7 +227,7 @@ class _Rays:
 
     def nearest(self, failing: float, directions: np.ndarray) -> tuple[float, np.ndarray]:
         """The best of several rays that fail at `failing`. Those that fall behind are dropped."""
-        low = 0.0
+        low = self.least
         for _ in range(_FINE_BISECTIONS):
             middle = (low + failing) / 2
             fails = self.fail(middle, directions)
@@ -198,25 +242,61 @@ def _unit(vectors: np.ndarray) -> np.ndarray:
     return np.asarray(vectors / np.linalg.norm(vectors, axis=-1, keepdims=True))
 
 
-def _search(
-    rays: _Rays, count: int, radius: float, reach: float, random: np.random.Generator
-) -> tuple[float, np.ndarray] | None:
+def _pass_over_numbness(rays: _Rays, rungs: Shells, numb: float) -> None:
+    """Move `least` up to the kicks that converge, and `numb` to where smaller ones were left."""
+    felt, most = 0, np.inf
+    for radius, _, report in rungs:
+        left = report["late_error"][report["outcome"] != Outcome.CONVERGED]
+        if not (left <= most).all() or felt == _FELT_RUNGS:
+            return
+        numb = left.max(initial=numb)
+        if not left.size:
+            if not felt:  # just above the model's rounding, the solver's own adds to it
+                rays.least, most = radius, _SOLVER_NUMBNESS * numb
+            felt, rays.numb = felt + 1, _RUNG * numb
+
+
+def _first_radius(rays: _Rays, shell: np.ndarray) -> float:
+    """Where to begin, which is just short of the kicks whose size begins to matter.
+
+    The least kicks may be lost in a dead zone or in the model's own rounding. That is no failure,
+    if they leave the loop at rest where they put it and larger ones converge.
+    """
+    rungs = rays.outwards(rays.least, _RUNG, lambda: shell)
+    radius, _, first = next(rungs)
+    if (fails := rays.failed(first)).any():
+        larger = rays.report(_RUNG * radius, shell[fails])["late_error"]
+        in_proportion = np.allclose(larger / _RUNG, first["late_error"][fails], 0.1, 0)
+        if in_proportion and (first["late_trend"][fails] == Trend.RESTING).all():
+            _pass_over_numbness(rays, rungs, first["late_error"].max())
+        return rays.least
+    allowed = _SAME_TIME * float(rays.sweep.trial.t1)
+    for further, _, report in rungs:
+        if not (abs(report["settling_time"] - first["settling_time"]) <= allowed).all():
+            return max(radius / _RUNG, rays.least)
+        radius = further
+    return radius
+
+
+def _search(rays: _Rays, count: int, random: np.random.Generator) -> Any:
+    """The distance and the direction of the nearest failure found, or None."""
     axes = np.eye(rays.dimension)
     if rays.fail(0.0, axes[:1]):
         return 0.0, axes[0]
 
-    def failing_shell(radius: float) -> np.ndarray:
+    def shell(count: int = count) -> np.ndarray:
         drawn = _unit(random.normal(size=(count * (rays.dimension > 1), rays.dimension)))
-        shell = np.concatenate([axes, -axes, drawn])
-        return shell[rays.fail(radius, shell)]
+        return np.concatenate([axes, -axes, drawn])
 
-    while not len(failing := failing_shell(radius)):
-        if radius >= reach:
-            return None
-        radius = min(radius * _SHELL_GROWTH, reach)
+    shells = rays.outwards(_first_radius(rays, shell(_RUNG_DIRECTIONS)), _SHELL_GROWTH, shell)
+    failures = ((r, own[rays.failed(report)]) for r, own, report in shells)
+    radius, failing = next(((r, own) for r, own in failures if len(own)), (None, axes))
+    if radius is None:
+        return None
+    if radius == rays.least:
+        return radius, failing[0]
     # The next shell finds boundaries that are as near, but were too narrow to be hit so far.
-    further = min(radius * _SHELL_GROWTH, reach)
-    beyond = failing_shell(further)
+    further, beyond = next(failures, (radius, failing[:0]))
     candidates = np.concatenate([failing, beyond])
     distances = rays.bisect(np.repeat([radius, further], [len(failing), len(beyond)]), candidates)
     results: list[tuple[float, np.ndarray]] = []

@@ -4,7 +4,7 @@ An adaptive loop's weights can end anywhere on a continuum while its plant ends 
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,24 +12,25 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PyTree
 
 from ..engine import Quintic, choose, greater
-from ..loop import Interval, Metric, Part, Positive, Snapshot
+from ..loop import Interval, Metric, NonNegative, Part, Positive, Snapshot
 
-# Outlines are taken between these shares of the run, and compared.
-_WINDOWS = ((0.6, 0.8), (0.8, 0.9), (0.9, 1.0))
+# Outlines are taken between these shares of the run. The last three are compared.
+_WINDOWS = ((0.0, 0.6), (0.6, 0.8), (0.8, 0.9), (0.9, 1.0))
 _OBLIQUE_DIRECTIONS = 2
-# The solver's own error, in units of rtol times the size of the state.
-_SOLVER_SLACK = 10
 
 
 class View(Part):
     """The plant's state in coordinates that repeat when its motion does.
 
-    An angle is its cosine and sine, and so is the phase of a forcing `period`.
+    An angle is its cosine and sine, and so is the phase of a forcing `period`. `weights` bring
+    the states to like sizes where they are mixed. A difference means nothing if it is within
+    `tolerance`, which is zero unless given, plus a `share` of the orbit's range.
     """
 
     period: Positive | None
-    tolerance: Positive
-    rtol: Positive
+    tolerance: NonNegative
+    share: Positive
+    weights: NonNegative
     angles: tuple[bool, ...]
 
     @property
@@ -46,36 +47,29 @@ class View(Part):
         plain = [now.x[k] for k, wraps in enumerate(self.angles) if not wraps]
         return jnp.stack([*plain, *self.circles(now)])
 
-    def allowance(self, extent: Any, magnitude: Any) -> Any:
-        """The difference that means nothing, in a coordinate with this range and size."""
-        return self.tolerance * (1 + extent) + _SOLVER_SLACK * self.rtol * magnitude
+    def weighting(self) -> Array:
+        """The weight of each coordinate."""
+        plain = [self.weights[k] for k, wraps in enumerate(self.angles) if not wraps]
+        circles = 2 * (sum(self.angles) + (self.period is not None))
+        return jnp.stack([*plain, *[jnp.ones_like(self.weights[0])] * circles])
 
+    def obliques(self) -> Array:
+        """Directions, as rows. Any will do that no symmetry favours."""
+        weights = self.weighting()
+        rows = np.random.default_rng(0).uniform(0.5, 1, (_OBLIQUE_DIRECTIONS, weights.size))
+        rows[1:, ::2] *= -1
+        return (rows / np.linalg.norm(rows, axis=1, keepdims=True)).astype(weights.dtype) * weights
 
-class Shape(NamedTuple):
-    """An `Outline`'s value, by name. Any leading axes are kept.
-
-    **Attributes:** `drift`, the change between two windows, in allowances; `still`, whether the
-    plant is at rest; `reach`, the orbit's reach along each direction and then against each.
-    """
-
-    drift: Any
-    still: Any
-    reach: Any
-
-    @classmethod
-    def of(cls, values: np.ndarray) -> "Shape":
-        return cls(values[..., 0], values[..., 1] == 1, values[..., 2:])
-
-
-def allowances(view: View, reach: Any) -> Any:
-    """The allowance for each entry of `reach`."""
-    half = reach.shape[-1] // 2
-    opposite = reach[..., np.roll(np.arange(2 * half), half)]
-    return view.allowance(reach + opposite, abs(reach))
+    def by_state(self, values: np.ndarray) -> np.ndarray:
+        """From a size for each of the plant's coordinates, one for each of its states."""
+        angles, sizes = np.array(self.angles), np.empty((len(values), len(self.angles)))
+        plain, circles = np.split(values[:, : self.size], [np.sum(~angles)], axis=1)
+        sizes[:, ~angles], sizes[:, angles] = plain, np.hypot(circles[:, ::2], circles[:, 1::2])
+        return sizes
 
 
 class Outline(Metric):
-    """How far the orbit reaches along fixed directions, late in the run.
+    """How far the orbit reaches along fixed directions and against them, in each window.
 
     Unlike a mean, this is the same over any window that holds a whole period. The oblique
     directions tell apart orbits that fill the same box, such as two swings in and out of phase.
@@ -85,11 +79,7 @@ class Outline(Metric):
 
     def _project(self, now: Snapshot) -> Array:
         point = self.view(now)
-        # Any directions will do that no symmetry favours.
-        oblique = np.random.default_rng(0).uniform(0.5, 1, (_OBLIQUE_DIRECTIONS, point.size))
-        oblique[1:, ::2] *= -1
-        oblique /= np.linalg.norm(oblique, axis=1, keepdims=True)
-        return jnp.concatenate([point[: self.view.size], oblique.astype(point.dtype) @ point])
+        return jnp.concatenate([point[: self.view.size], self.view.obliques() @ point])
 
     def integrand(self, now: Snapshot, t1: Array) -> PyTree:
         # Only so that the solver's steps resolve them. In float32 it would chase their rounding.
@@ -113,17 +103,7 @@ class Outline(Metric):
         )
 
     def value(self, integral: PyTree, tally: PyTree) -> Array:
-        def compared(before: Array, after: Array) -> tuple[Array, Array]:
-            return jnp.max(jnp.abs(after - before) / allowances(self.view, after)), after
-
-        early, middle, late = tally
-        high, against = (side[: self.view.size] for side in late.reshape(2, -1))
-        motion = jnp.max((high + against) / (2 * self.view.allowance(0, jnp.abs(high))))
-        # Tenths need less time to settle. Fifths hold a longer period.
-        tenths, fifths = compared(middle, late), compared(early, greater(middle, late))
-        moving = choose(tenths[0] <= 1, tenths, fifths)
-        drift, reach = choose(motion <= 1, (motion, late), moving)
-        return jnp.concatenate([jnp.stack([drift, (motion <= 1).astype(drift.dtype)]), reach])
+        return jnp.stack(tally).reshape(len(_WINDOWS), 2, -1)
 
 
 class _Lap(NamedTuple):
@@ -155,10 +135,13 @@ class Lap(Metric):
             return self.view(step.at(fraction)) - tally.origin
 
         # The orbit is back when it crosses the plane that it left by, at the same place.
+        weights, size = self.view.weighting(), self.view.size
         ahead = Quintic.through(lambda fraction: jnp.sum(offset(fraction) * tally.heading))
         fraction = ahead.first_positive()
-        farthest = greater(jnp.abs(offset(1.0)).max(), tally.farthest)
-        near = jnp.abs(offset(fraction)) <= 2 * self.view.allowance(farthest, jnp.abs(tally.origin))
+        farthest = greater(jnp.abs(offset(1.0) * weights)[:size].max(), tally.farthest)
+        ranges = jnp.where(np.arange(weights.size) < size, farthest, greater(farthest, 2.0))
+        allowed = self.view.tolerance + self.view.share * ranges
+        near = jnp.abs(offset(fraction) * weights) <= 2 * allowed
         crossed = (step.t0 > tally.began) & (ahead(0.0) <= 0) & (ahead(1.0) > 0)
         lap = step.t0 + fraction * (step.t1 - step.t0) - tally.began
         turns = jnp.round((step.at(fraction).x - tally.x) / (2 * jnp.pi))
@@ -166,10 +149,10 @@ class Lap(Metric):
         value = jnp.where(crossed & near.all() & jnp.isnan(tally.value[0]), value, tally.value)
 
         now = step.at(1.0)
-        heading = self.view(now) - self.view(step.at(2 / 3))
+        heading = (self.view(now) - self.view(step.at(2 / 3))) * weights * weights
         waiting = self.start(now)._replace(began=step.t1, heading=heading)
         timing = tally._replace(farthest=farthest, value=value)
-        return choose(step.t0 < _WINDOWS[0][0] * t1, waiting, timing)
+        return choose(step.t0 < _WINDOWS[1][0] * t1, waiting, timing)
 
     def value(self, integral: PyTree, tally: PyTree) -> Array:
         return jnp.asarray(tally.value)

@@ -9,7 +9,7 @@ import xarray as xr
 
 from .._errors import InputError, whole_number
 from ..engine import Reason
-from ..loop import ClosedLoop
+from ..loop import ClosedLoop, Trend
 from ._plan import Plan
 from ._results import variables
 from ._starts import Grid
@@ -47,8 +47,8 @@ def refined_region(
       mended with all of its island, and then twice as many are drawn, until none is wrong.
 
     **Returns:** the dataset of `region_of_attraction`, with `inferred`. Where that is true, times
-    are NaN and `steps` is 0. The attributes `simulated`, `spot_checks` and `spot_check_misses`
-    are counts of cells.
+    and `late_error` are NaN, `late_trend` is `NONE` and `steps` is 0. The attributes `simulated`,
+    `spot_checks` and `spot_check_misses` are counts of cells.
     """
     plan = Plan(loop, starts, over)
     shape = _map_shape(plan)
@@ -117,7 +117,8 @@ class _Runs:
 
     def dataset(self, labels: np.ndarray, inferred: np.ndarray) -> xr.Dataset:
         plan, like = self._sweep.plan, self._reports[0][1]
-        blanks = {"settling_time": np.nan, "end_time": np.nan, "steps": 0}
+        blanks: dict[str, Any] = dict.fromkeys(("settling_time", "late_error", "end_time"), np.nan)
+        blanks |= {"late_trend": Trend.NONE, "steps": 0}
         whole: dict[str, Any] = {
             k: np.full(plan.count, v, like[k].dtype) for k, v in blanks.items()
         }

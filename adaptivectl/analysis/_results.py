@@ -38,6 +38,8 @@ _VARIABLES: dict[str, dict[str, Any]] = {
     "end_time": {"long_name": "time at which the run stopped", "units": "s"},
     "steps": {"long_name": "solver steps tried"},
 }
+# No verb needs these of a result, so a metric may take the place of one.
+_GIVE_WAY = {"late_trend", "late_error"}
 
 
 @functools.cache
@@ -54,7 +56,7 @@ def settings(trial: Trial, accuracy: Accuracy) -> dict[str, float]:
 
 def check_metric_names(names: Any, taken: Any) -> None:
     axes = filter(ELEMENT_AXIS.fullmatch, names)
-    for name in set(names) & {*_VARIABLES, *taken, *axes}:
+    for name in set(names) & {*(_VARIABLES.keys() - _GIVE_WAY), *taken, *axes}:
         raise InputError(f"The metric name {name!r} is taken in the result. Give it another.")
 
 
@@ -67,7 +69,7 @@ def variables(report: Mapping[str, Any], sizes: Mapping[str, int]) -> dict[str, 
         name: xr.Variable(
             (*sizes, *(f"{name}.axis{k}" for k in range(values.ndim - 1))),
             values.reshape(*sizes.values(), *values.shape[1:]),
-            _VARIABLES.get(name),
+            None if name in report["metrics"] else _VARIABLES.get(name),
         )
         for name, values in arrays.items()
     }

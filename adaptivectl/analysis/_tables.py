@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,7 +16,7 @@ from ._storage import as_dataset, check_loadable, write_atomically
 
 _COPIES_AS_TEXT = 8
 _MAIN = ("outcome", "cost")
-_BOOKKEEPING = ("outcome", "reason", "end_time", "steps", "late_error")
+_BOOKKEEPING = ("outcome", "reason", "end_time", "steps")
 
 Kind = Literal["trajectory", "runs", "basins", "margins", "tuning", "bench", "other"]
 
@@ -24,7 +25,19 @@ class _Summary(pd.DataFrame):
     """A table that prints every column. By default, pandas hides those past the 80th character."""
 
     def __repr__(self) -> str:
-        return self.to_string(max_rows=40, float_format="{:.4g}".format)
+        formats: Any = {k: telling_format(v) for k, v in self.items() if v.dtype.kind == "f"}
+        return self.to_string(max_rows=40, formatters=formats)
+
+
+def telling_format(values: Any, noise: float = 1e-7, least: int = 4) -> Callable[[float], str]:
+    """The `least` digits, or more for values close together far from zero, as 300 K +- 1 mK.
+
+    Those that differ by less than the share `noise` are not told apart.
+    """
+    finite = np.asarray(values, float)[np.isfinite(values)]
+    size, spread = abs(finite).max(initial=0), np.ptp(finite) if finite.size else 0
+    digits = int(np.log10(size / spread)) + 2 if spread > noise * size else 0
+    return f"{{:.{max(digits, least)}g}}".format
 
 
 def swept_dimensions(result: xr.Dataset) -> list[str]:
@@ -63,7 +76,8 @@ def measures(result: xr.Dataset) -> xr.Dataset:
     """The settling time and each metric of a batched result, one number a run."""
     split, dims = by_element(result), result["outcome"].dims
     numeric = [n for n, v in split.data_vars.items() if v.dims == dims and v.dtype.kind == "f"]
-    return split[[name for name in numeric if name not in _BOOKKEEPING]]
+    own = {"late_error"} if getattr(split.get("late_error"), "attrs", None) else set()  # no metric
+    return split[[name for name in numeric if name not in {*_BOOKKEEPING, *own}]]
 
 
 def meanings(variable: xr.DataArray) -> dict[int, str]:

@@ -8,11 +8,13 @@ import sysconfig
 import time
 import traceback
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import typer
+
+import adaptivectl as ac
 
 from .._errors import InputError
 
@@ -37,10 +39,18 @@ def remark(text: object) -> None:
     print(text, file=sys.stderr)
 
 
-def _cell(value: Any) -> str:
-    if isinstance(value, float):
-        return "-" if value != value else f"{value:,.0f}" if 1e4 <= value < 1e9 else f"{value:.4g}"
-    return f"{value:,}" if type(value) is int else str(value)
+def _cells(values: Sequence[Any]) -> list[str]:
+    """A column's values as text."""
+    numbers = [value for value in values if isinstance(value, float)]
+    show = ac.analysis.telling_format(numbers) if numbers else str
+
+    def cell(value: Any) -> str:
+        if not isinstance(value, float):
+            return f"{value:,}" if type(value) is int else str(value)
+        whole = 1e4 <= value < 1e9 and "e" in show(value)
+        return "-" if value != value else f"{value:,.0f}" if whole else show(value)
+
+    return list(map(cell, values))
 
 
 def print_table(columns: list[str], rows: list[list[Any]]) -> None:
@@ -51,7 +61,7 @@ def print_table(columns: list[str], rows: list[list[Any]]) -> None:
 
     if len(rows) > _MOST_ROWS:
         rows = [*rows[: _MOST_ROWS // 2], ["..."] * len(columns), *rows[-_MOST_ROWS // 2 :]]
-    cells = [[_cell(value) for value in row] for row in rows]
+    cells = list(zip(*map(_cells, zip(*rows, strict=True)), strict=True))
     table = Table(box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False, show_edge=False)
     for name, first, *column in zip(columns, rows[0], *cells, strict=True):
         # A heading wraps between its words. Nothing is ever cut short to fit the terminal.

@@ -6,6 +6,13 @@ from typing import Any
 
 import adaptivectl as ac
 
+_UNDECIDED = {
+    "FALLING": "is still falling. Try a longer t1",
+    "RESTING": "is at rest away from zero",
+    "OSCILLATING": "is oscillating. For a noisy loop, give a tolerance above late_error",
+    "GROWING": "is growing",
+}
+
 
 def figures(result: Any, **choices: Any) -> dict[str, Callable[[], Any]]:
     """A function that draws each figure, by the suffix of its file."""
@@ -42,7 +49,7 @@ def _plots_for(result: Any) -> dict[str, str]:
 
 
 def notes(result: Any) -> list[str]:
-    """How the result was made, and why any run failed."""
+    """How the result was made, and why any run failed or is undecided."""
     attrs, lines = result.attrs, []
     if "path" in attrs:
         why = f": {attrs['path_reason']}" if attrs["path"] != "native" else "."
@@ -60,4 +67,10 @@ def notes(result: Any) -> list[str]:
             reasons = reasons[result["outcome"].values == ac.Outcome.FAILED]
         for code, count in zip(*np.unique(reasons[reasons != 0], return_counts=True), strict=True):
             lines.append(f"{count:,} run(s) ended early: {ac.Reason(code).description}.")
+    judged = ac.analysis.kind_of(result) != "basins"  # there, a rest elsewhere is an answer
+    if judged and "late_trend" in result and "flag_meanings" in result["late_trend"].attrs:
+        trends = result["late_trend"].values[result["outcome"].values == ac.Outcome.UNDECIDED]
+        for name, why in _UNDECIDED.items():
+            if count := int((trends == ac.Trend[name]).sum()):
+                lines.append(f"{count:,} run(s) undecided: the error {why}.")
     return lines

@@ -1,5 +1,6 @@
 """Runs of the mechanical plants as moving pictures."""
 
+import math
 import os
 import tempfile
 from collections.abc import Callable
@@ -17,7 +18,7 @@ from ..plants import BallAndBeam, CartPendulum, OmniRobot
 from ._style import COLOURS, panels, title
 
 _FRAMES_A_SECOND = 20
-_LONGEST = 8.0  # seconds of animation, by default
+_SHORTEST, _LONGEST = 0.2, 8.0  # seconds of animation, by default
 _MOST_FRAMES = 3000
 _BODY = {"color": "0.25", "linewidth": 2}
 _FAINT: Any = {"color": "0.6", "linewidth": 1, "linestyle": ":"}
@@ -103,7 +104,7 @@ def animate(run: Run, ax: Any = None, *, speed: float | None = None) -> FuncAnim
     """Animate a run of the cart-pendulum, the ball and beam or the robot. It plays in Jupyter.
 
     `speed` is simulated seconds for each second shown. By default it is real time, or as much
-    faster as keeps the animation to 8 s.
+    slower or faster as keeps the animation from 0.2 s to 8 s long.
     """
     if not isinstance(run, Run):
         raise InputError(f"run is a {type(run).__name__}. Give what simulate returned.")
@@ -112,13 +113,16 @@ def animate(run: Run, ax: Any = None, *, speed: float | None = None) -> FuncAnim
         raise InputError("The run ended before its first saved time, so there is nothing to show.")
     t = np.asarray(run.t)[reached]
     span = t[-1] - t[0]
-    speed = max(1.0, span / _LONGEST) if speed is None else positive_number("speed", speed)
+    usual = span / np.clip(span, _SHORTEST, _LONGEST) if span else 1.0
+    speed = usual if speed is None else positive_number("speed", speed)
     count = round(span / speed * _FRAMES_A_SECOND) + 1
     if count > _MOST_FRAMES:
         raise InputError(
             f"speed={speed:g} needs {count:,} frames, over {_MOST_FRAMES:,}. Raise it."
         )
     times = np.linspace(t[0], t[-1], count)
+
+    decimals = max(1, 1 - math.floor(math.log10(span or 1)))
 
     def at_frames(values: Any) -> np.ndarray:
         return np.column_stack([np.interp(times, t, v) for v in np.asarray(values)[reached].T])
@@ -134,7 +138,7 @@ def animate(run: Run, ax: Any = None, *, speed: float | None = None) -> FuncAnim
     def show(frame: int) -> list[Any]:
         for line, (_, points) in zip(lines, moving, strict=True):
             line.set_data(points[frame].real, points[frame].imag)
-        title(ax, f"t = {times[frame]:.1f} s")
+        title(ax, f"t = {times[frame]:.{decimals}f} s")
         return lines
 
     show(0)

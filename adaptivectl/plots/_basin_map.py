@@ -96,6 +96,6 @@ def basin_map(
         draw_panel(each, panel[["outcome", "attractor"]], names, attractor_colours)
         if panel["point"].ndim == 2:
             marks += _mark_equilibria(each, panel, names)
-        title(each, setting(panel, rest))
+        title(each, setting(found, panel, rest))
     legend(figure if ax is None else axes[-1], [*attractor_keys(found), *marks[:1]], ncols=3)
     return figure

@@ -94,7 +94,7 @@ def slices(
         colour_bar(shade, axes, "settling time (s)", extend="max")
     for each, pair, cut in zip(axes, pairs, cuts, strict=True):
         draw_panel(each, cut, list(pair), paint)
-        title(each, setting(cut, [dim for dim in dims if dim not in pair]))
+        title(each, setting(result, cut, [dim for dim in dims if dim not in pair]))
     legend(figure if ax is None else axes[-1], keys)
     return figure
 
@@ -175,7 +175,7 @@ def share_curve(result: xr.Dataset, ax: Any = None, *, x: str | None = None) -> 
     keys = []
     for index in np.ndindex(*others.values()):
         curve = kept.isel(dict(zip(others, index, strict=True)))
-        name, style = literal(setting(curve, [dim for dim in others if dim != "label"])), {}
+        name, style = literal(setting(kept, curve, [dim for dim in others if dim != "label"])), {}
         if "label" in others:
             number = int(curve["label"])
             name = ", ".join(filter(None, [attractor_name(result, number), name]))

@@ -20,14 +20,15 @@ def _draw_curve(ax: Axes, values: xr.DataArray, x: str, text: str, *, share: boo
     """The median over the starts, with their range as a band."""
     values = values.sortby(values[x]).transpose(x, ...)
     along, rows = values[x].data, values.data.reshape(values.sizes[x], -1)
-    spread = np.full((len(rows), 3), np.nan)
-    defined = ~np.isnan(rows).all(axis=1)
-    if defined.any():
-        spread[defined] = np.nanquantile(rows[defined], [0, 0.5, 1], axis=1).T
-    middle = rows.mean(axis=1) if share else spread[:, 1]
+    missing = np.isnan(rows)
+    # As in `summary`, a run with no value ranks last. Leaving it out would flatter the loop.
+    middle = rows.mean(axis=1) if share else np.median(np.where(missing, np.inf, rows), axis=1)
+    middle = np.where(middle < np.inf, middle, np.nan)
     (line,) = ax.plot(along, middle, marker="o", markersize=2.5, linewidth=1.2, label=text)
     if rows.shape[1] > 1 and not share:
-        ax.fill_between(along, *spread.T[::2], color=line.get_color(), alpha=0.15, linewidth=0)
+        band = np.fmin.reduce(rows, axis=1), np.fmax.reduce(rows, axis=1)
+        ax.fill_between(along, *band, color=line.get_color(), alpha=0.15, linewidth=0)
+    _mark_missing(ax, along[missing.any(axis=1)], line)
     if is_geometric(along):
         ax.set_xscale("log")
     return line
@@ -36,7 +37,19 @@ def _draw_curve(ax: Axes, values: xr.DataArray, x: str, text: str, *, share: boo
 def _draw_points(ax: Axes, values: xr.DataArray, x: str, text: str) -> Any:
     values = values.isel(start=slice(_MOST_POINTS))
     style: Any = {"linestyle": "", "marker": ".", "markersize": 3, "alpha": 0.6, "rasterized": True}
-    return ax.plot(values[x].data, values.data, label=text, **style)[0]
+    (line,) = ax.plot(values[x].data, values.data, label=text, **style)
+    _mark_missing(ax, values[x].data[np.isnan(values.data)], line)
+    return line
+
+
+def _mark_missing(ax: Axes, places: np.ndarray, line: Any) -> None:
+    """A cross on the top edge, wherever a run has no value."""
+    if places.size:
+        style: Any = {"marker": "x", "s": 12, "linewidths": 0.8, "clip_on": False}
+        top = ax.get_xaxis_transform()
+        ax.scatter(places, np.ones(places.size), color=line.get_color(), transform=top, **style)
+        ax.update_datalim(np.column_stack([places, places]), updatey=False)
+        ax.autoscale_view()
 
 
 def metric_curves(
@@ -48,8 +61,9 @@ def metric_curves(
 ) -> Figure:
     """Draw the converged share, the settling time and each metric against one varied quantity.
 
-    A line is the median over the starts that have the metric, and its band is their range. The
-    other swept parameters get a line for each value, up to 7 evenly picked.
+    A line is the median over the starts, and its band is their range. A run with no value ranks
+    last, and is marked by a cross on the top edge. The other swept parameters get a line for each
+    value, up to 7 evenly picked.
 
     **Arguments:** `result`, from `sweep`; `ax`, an axes for each panel; `x`, by default the swept
     parameter with the most values; `metrics`, the names to draw.
@@ -66,7 +80,8 @@ def metric_curves(
     found: dict[Any, xr.DataArray] = {"converged": result["outcome"] == 0} | dict(
         measures(result).data_vars
     )
-    defined = [name for name, values in found.items() if values.notnull().any()]
+    # The converged share already shows that no run has a settling time.
+    defined = [k for k, values in found.items() if k != "settling_time" or values.notnull().any()]
     names = [metrics] if isinstance(metrics, str) else metrics or defined
     for name in set(names) - set(found):
         raise unknown("metric", name, found)
@@ -77,7 +92,7 @@ def metric_curves(
         lines, share = [], name == "converged"
         for index in evenly_picked(rest, _MOST_LINES):
             values = found[name].isel(index).astype(float)
-            text = literal(setting(result.isel(index), rest))
+            text = literal(setting(result, result.isel(index), rest))
             if scattered:
                 lines.append(_draw_points(each, values, x, text))
             else:

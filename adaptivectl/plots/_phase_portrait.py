@@ -1,5 +1,6 @@
 """Trajectories in the plane of two states or signals."""
 
+import functools
 from typing import Any
 
 import jax
@@ -17,6 +18,7 @@ from ._style import OUTCOME_COLOURS, label, legend, panels
 
 _MOST_TRAJECTORIES = 1000
 _ARROWS = 21
+_TIMES_PROBED = 16
 _STILL_GROWING = 1.5
 # A map's pale grey would not show as a line.
 _LINE_COLOURS = OUTCOME_COLOURS | {"DIVERGED": "#777777"}
@@ -50,22 +52,29 @@ def phase_portrait(
     if len(spare) < [x, y].count(None):
         raise InputError(f"The loop has only the state {states[0]!r}. Name a signal as y.")
     names = [name or spare.pop(0) for name in (x, y)]
-    loop = with_angles_found(plan, t1)
     ts = np.linspace(0, t1, whole_number("points", points, least=2))
 
-    def path(row: Array) -> tuple[Array, Array]:
+    def path(loop: ClosedLoop, row: Array) -> tuple[Array, Array, Array]:
         run = simulate(
             loop, dict(zip(plan.starts.names, row, strict=True)), t1=t1, ts=ts, **options
         )
         own = [leaf.reshape(len(ts), -1) for leaf in jax.tree.leaves(run.controller_state)]
-        by_name = dict(zip(states, jnp.concatenate([run.x, *own], axis=1).T, strict=True))
+        whole = jnp.concatenate([run.x, *own], axis=1)
+        by_name = dict(zip(states, whole.T, strict=True))
         values = [by_name[name] if name in by_name else run[name] for name in names]
         for name, value in zip(names, values, strict=True):
             if value.size != len(ts):
                 raise InputError(f"{name!r} is a vector. Name one element, as in '{name}[0]'.")
-        return jnp.stack([value.ravel() for value in values], axis=1), run.outcome
+        some = whole[:: -(-len(ts) // _TIMES_PROBED)]
+        return jnp.stack([value.ravel() for value in values], axis=1), run.outcome, some
 
-    paths, outcomes = map(np.array, jax.lax.map(path, plan.rows(0, plan.count)))
+    def run_all(loop: ClosedLoop) -> Any:
+        return map(np.array, jax.lax.map(functools.partial(path, loop), plan.rows(0, plan.count)))
+
+    paths, outcomes, seen = run_all(loop)
+    loop = with_angles_found(plan, t1, seen, outcomes)
+    if loop is not plan.loop:  # a turn is no error, and no escape
+        paths, outcomes, _ = run_all(loop)
     figure, (ax,) = panels(ax, size=(4.6, 4.2))
     wraps = np.isin(names, loop.plant.angles)
     if on_map := ax.has_data():
@@ -97,7 +106,7 @@ def _stay(paths: np.ndarray, outcomes: np.ndarray) -> np.ndarray:
 def _limits(points: np.ndarray) -> np.ndarray:
     points = points[np.isfinite(points).all(axis=1)]
     low, high = (points.min(axis=0), points.max(axis=0)) if len(points) else np.zeros((2, 2))
-    margin = 0.08 * np.where(high > low, high - low, 1)
+    margin = 0.08 * np.where(high > low, high - low, np.where(high, abs(high), 1))
     return np.column_stack([low - margin, high + margin])
 
 

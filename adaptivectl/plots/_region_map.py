@@ -178,7 +178,7 @@ def region_map(
         panel = result.isel(pick)
         draw_panel(each, panel, names, functools.partial(colours, shade=shade))
         share = f"{100 * float(np.mean(panel['outcome'].data == 0)):.1f}% converged"
-        title(each, "\n".join(filter(None, [setting(panel, rest), share])))
+        title(each, "\n".join(filter(None, [setting(result, panel, rest), share])))
         if ax is None and not each.get_subplotspec().is_first_col():  # type: ignore[union-attr]
             each.set_ylabel("")
     colour_bar(shade, axes, "settling time (s)", extend="max")

@@ -14,7 +14,7 @@ from matplotlib.axes import Axes
 from matplotlib.rcsetup import cycler
 
 from .._errors import InputError, unknown
-from ..analysis import write_atomically
+from ..analysis import telling_format, write_atomically
 
 # Okabe and Ito's palette, which readers with any common colour blindness can tell apart.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -99,13 +99,13 @@ def axis_label(result: Any, name: str) -> str:
     return label(name, result[name].attrs.get("units") if name in result.coords else "index")
 
 
-def setting(point: Any, dims: Iterable[str]) -> str:
-    """Text such as "controller.eta = 10", from a result cut to one value of each of `dims`."""
+def setting(whole: Any, point: Any, dims: Iterable[str]) -> str:
+    """Text such as "controller.eta = 10", from `whole` cut to one value of each of `dims`."""
     texts = []
     for dim in dims:
         name = f"{dim}.values" if f"{dim}.values" in point.coords else dim
         if name in point.coords:
-            digits: Any = {"float_kind": "{:.4g}".format}
+            digits: Any = {"float_kind": telling_format(whole[name].values)}
             value = np.array2string(point[name].values, separator=", ", formatter=digits)
             texts.append(f"{dim} = {value}")
     return ", ".join(texts)

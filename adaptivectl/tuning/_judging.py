@@ -7,32 +7,21 @@ import numpy as np
 import xarray as xr
 
 from .._errors import InputError
-from ..analysis import Box, Options, Plan, Sampled, Starts, Sweep
+from ..analysis import Box, Options, Plan, Sampled, Starts, Sweep, Visited
 from ..engine import Reason
-from ..loop import ClosedLoop, Metric, Outcome
+from ..loop import ClosedLoop, Metric, Outcome, Snapshot
 from ..loop.metrics import norm, steady_error
 from ._problem import Goal
 from ._sensitivities import checked_metric, stacked
 
 _LEAST_SAMPLES, _LEAST_REGION_SAMPLES = 256, 4096
-_AROUND_ONE_START = 0.1
+# Of the way that a state has to go. One that ends where it began goes by its farthest swing.
+_AROUND_ONE_START, _ENDS_WHERE_IT_BEGAN = 0.1, 0.01
 _OWN_ROWS = ("cost", "cost of finished runs", "final error", "converged", "lost", "loop")
 
 
-def unseen(starts: Starts, goal: Goal, seed: int) -> Starts:
-    """New starts from the same shape, from the box around those given, or near a lone one."""
-    samples = max(len(starts), _LEAST_REGION_SAMPLES if goal.is_region else _LEAST_SAMPLES)
-    if isinstance(starts, Sampled):
-        return starts.redrawn(samples, starts.seed + seed + 1)
-    corners = starts.extremes()
-    low, high = corners.min(0), corners.max(0)
-    if (low == high).all():
-        low, high = low - _AROUND_ONE_START * abs(low), high + _AROUND_ONE_START * abs(high)
-    bounds = dict(zip(starts.names, zip(low, high, strict=True), strict=True))
-    # A noise seed is a whole number, so it cannot be drawn from a box.
-    bounds.pop("hardware.seed", None)
-    # Users draw their own starts with small seeds, which would give the very same points.
-    return Box(bounds, samples=samples, seed=seed + 2**30) if bounds else starts
+def _plant_state(now: Snapshot) -> Any:
+    return now.x
 
 
 class Judge:
@@ -51,14 +40,51 @@ class Judge:
                 raise InputError(f"The name {name!r} is taken in the table. Give it another.")
             self._metrics[name] = checked_metric(f"metrics[{name!r}]", metric)
         self._metrics["final error"] = steady_error(norm("error"))
+        self._labelled = {repr(name): metric for name, metric in self._metrics.items()}
+
+    def unseen(self, loop: ClosedLoop, starts: Starts, seed: int) -> Starts:
+        """New starts from the same shape, from the box around those given, or near a lone one."""
+        least = _LEAST_REGION_SAMPLES if self._goal.is_region else _LEAST_SAMPLES
+        samples = max(len(starts), least)
+        if isinstance(starts, Sampled):
+            return starts.redrawn(samples, starts.seed + seed + 1)
+        corners = starts.extremes()
+        low, high = corners.min(0), corners.max(0)
+        bounds = dict(zip(starts.names, zip(low, high, strict=True), strict=True))
+        if (low == high).all():
+            bounds |= {k: v for k, v in self._around(loop, starts).items() if k in bounds}
+        # A noise seed is a whole number, so it cannot be drawn from a box.
+        bounds.pop("hardware.seed", None)
+        # Users draw their own starts with small seeds, which would give the very same points.
+        return Box(bounds, samples=samples, seed=seed + 2**30) if bounds else starts
+
+    def _around(self, loop: ClosedLoop, start: Starts) -> dict[str, tuple[float, float]]:
+        """Bounds for each of the plant's states, from the run that it makes."""
+        report = self._report(loop, start)
+        first, low, high, last = report["metrics"]["visited"][0].astype(float)
+        if report["reason"][0] != Reason.NONE:  # the run shows no sizes
+            aim = 0.0 if loop.target is None else np.asarray(loop.target)
+            low = high = last = first if loop.reference is not None else aim + 0 * first
+        way, swing = abs(last - first), high - low
+        width = _AROUND_ONE_START * np.where(way > _ENDS_WHERE_IT_BEGAN * swing, way, swing)
+        # Zero may be a floor, as of a level or a speed, unless the run itself goes past it.
+        least = np.where((first >= 0) & (low >= 0), 0, -np.inf)
+        most = np.where((first <= 0) & (high <= 0), 0, np.inf)
+        bounds = np.clip([first - width, first + width], least, most).T
+        return dict(zip(loop.plant.state_names, bounds.tolist(), strict=True))
+
+    def _report(self, loop: ClosedLoop, starts: Starts) -> dict[str, Any]:
+        plan, metrics = (
+            Plan(loop, starts, None),
+            self._labelled | {"visited": Visited(_plant_state)},
+        )
+        batch = Sweep(plan, self._t1, metrics, self._options).batch
+        return batch.run(plan.count, plan.rows)[0]  # type: ignore[no-any-return]
 
     def measure(self, loop: ClosedLoop, starts: Starts) -> dict[str, float]:
-        plan, goal = Plan(loop, starts, None), self._goal
-        labelled = {repr(name): metric for name, metric in self._metrics.items()}
-        batch = Sweep(plan, self._t1, labelled, self._options).batch
-        report, _ = batch.run(plan.count, plan.rows)
+        report, goal = self._report(loop, starts), self._goal
         finished = report["reason"] == Reason.NONE
-        values = stacked(report["metrics"], labelled, finished.shape, np).T
+        values = stacked(report["metrics"], self._labelled, finished.shape, np).T
         columns = dict(zip(self._metrics, values, strict=True))
         if "cost" in columns:
             finished &= np.isfinite(columns["cost"])

@@ -1,5 +1,6 @@
 """A tuning problem: runs any number of trial points as one batch, and scores each."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
@@ -10,6 +11,7 @@ from .._errors import InputError, numbers, positive_number
 from ..analysis import Options, Plan, Sweep
 from ..loop import Metric, Outcome
 from ._sensitivities import Measured, Mode, Sensitivities, checked_metric
+from ._sizes import usual_sizes
 from ._space import Space
 from ._surrogates import Straying, Unconverged, continuous_limit
 
@@ -18,8 +20,14 @@ Limits = dict[str, tuple[Metric, float]]
 # Without `max_steps`, a trial is given up when it takes this much longer than the first guesses.
 _STEPS_FACTOR, _STEPS_LEAST = 20, 5000
 # In tolerances: the errors that hardly count while starts are drawn in, and when a region is
-# then refined; and the error at which `Straying` tops out if `escape` is infinite.
-_RADII, _FARTHEST = (100, 0.5), 1e12
+# then refined; and the error at which `Straying` tops out, by default and at most.
+_ROUGH_RADIUS, _FINE_RADIUS, _REACH, _FARTHEST = 100, 0.5, 1e6, 1e12
+# The tolerance, if none is given, as a share of the error's usual size.
+_TOLERANCE_SHARE = 1e-3
+# A number is as good as zero if doubling it changes every metric by less than the first share. A
+# large step in it is then one that changes some metric by about the second.
+_IDLE, _LARGE_CHANGE = 1e-4, 0.5
+_MOST_PROBES, _PROBE_SHRINKING = 12, 10
 _REGION_RTOL = 1e-4
 
 
@@ -104,30 +112,43 @@ class Problem:
         self._plan, self._positions, self._t1, self._mode = plan, positions, t1, mode
         self._options = options
         self._rows = plan.rows(0, plan.count)
-        sweep = Sweep(plan, t1, {}, options)
-        trial, self.atol = sweep.trial, float(sweep.accuracy.atol or 1e-8)
-        tolerance, escape = trial.tolerance or 1e-3, trial.escape or 1e3
+        self._trial = Sweep(plan, t1, {}, options).trial
         if goal.is_region:  # a share needs few digits
-            self._options = {"rtol": _REGION_RTOL, "atol": 1e-3 * tolerance} | options
-        farthest = min(escape, _FARTHEST * tolerance)
-        self._straying, fine = (
-            Straying(plan.loop.plant, radius * tolerance, farthest) for radius in _RADII
-        )
+            tolerance = self._trial.tolerance
+            atol = None if tolerance is None else _TOLERANCE_SHARE * float(tolerance)
+            self._options = {"rtol": _REGION_RTOL, "atol": atol} | options
         limits = {
             f"limits[{name!r}]": continuous_limit(metric, most)
             for name, (metric, most) in goal.limits.items()
         }
         self._most = np.array([most for _, most in limits.values()])
-        self._units = np.abs(self._most)
-        cost = goal.cost if isinstance(goal.cost, Metric) else Unconverged(fine)
+        self._units = np.zeros_like(self._most)
+        cost = (
+            goal.cost
+            if isinstance(goal.cost, Metric)
+            else Unconverged(self._straying(_FINE_RADIUS))
+        )
         self._metrics = {"cost": cost} | {name: metric for name, (metric, _) in limits.items()}
         self._prepare()
         if goal.is_region:
             self.expect_losses()
 
+    @functools.cached_property
+    def _sizes(self) -> tuple[np.ndarray, np.ndarray]:
+        return usual_sizes(self._plan, self._t1, self._options)
+
+    def _straying(self, radius: float) -> Straying:
+        (errors, margins), given, escape = self._sizes, self._trial.tolerance, self._trial.escape
+        tolerances = _TOLERANCE_SHARE * errors if given is None else np.full(errors.shape, given)
+        weights = 1 / np.where(tolerances > 0, tolerances, np.inf)
+        reach = _REACH
+        if escape is not None and tolerances.any():
+            reach = min(float(escape) / tolerances.max(), _FARTHEST)
+        return Straying(self._plan.loop.plant, weights / radius, reach / radius, margins)
+
     def expect_losses(self) -> None:
         """Also measure how far each run strays, which is what wins a lost start back."""
-        self._metrics["straying"] = self._straying
+        self._metrics["straying"] = self._straying(_ROUGH_RADIUS)
         self._prepare()
 
     def _prepare(self) -> None:
@@ -150,21 +171,55 @@ class Problem:
 
         return len(points) * len(self._rows), rows
 
+    def find_units(self) -> None:
+        """Give a unit to each number that is zero, or as good as zero, from what it changes."""
+        space = self.space
+        if not space.groups:
+            return
+        first = self._sensitivities.run(*self._batch([space.first]))
+        options = self._options
+        self._limit_steps(first)
+        values = np.where(np.isfinite(first.values) & (first.values != 0), first.values, np.inf)
+        slopes = np.where(np.isfinite(first.slopes), first.slopes, 0) / abs(values[..., None])
+        for group in space.groups:
+            effect = np.median(abs(slopes[..., group]).sum(-1).max(-1))
+            if effect > 0 and effect * space.size(group) < _IDLE:
+                downhill = np.where(slopes[:, 0, group].sum(0) > 0, -1, 1)
+                self._probe(group, downhill, _LARGE_CHANGE / effect, values)
+        self._options = options  # the other guesses may need more steps
+        self._prepare()
+
+    def _probe(self, group: np.ndarray, way: np.ndarray, unit: float, values: np.ndarray) -> None:
+        """A slope may be small because a minimum is near, so the step is tried and cut down."""
+        space = self.space
+        for _ in range(_MOST_PROBES):
+            if unit <= space.size(group):
+                return
+            space.set_unit(group, unit)
+            point = space.first
+            point[group] += way
+            found = self._sensitivities.run(*self._batch([space.inside(point)])).values
+            rises = np.where(np.isfinite(values), found / abs(values) - np.sign(values), 0).max(-1)
+            if np.median(rises) <= 1:
+                return
+            unit /= _PROBE_SHRINKING
+            space.set_unit(group, max(unit, space.size(group)))
+
+    def _limit_steps(self, measured: Measured) -> None:
+        if self._options.get("max_steps") is None:
+            most = max(_STEPS_FACTOR * int(measured.steps.max()), _STEPS_LEAST)
+            self._options = self._options | {"max_steps": most}
+            self._prepare()
+
     def begin(
         self, guesses: Sequence[np.ndarray], wrt: Sequence[str], nearby: np.ndarray
     ) -> list[Score]:
         """Score the first guesses, refuse what cannot be tuned, and compile all that is needed."""
         measured = self._sensitivities.run(*self._batch(guesses), screen=True)
-        if self._options.get("max_steps") is None:
-            most = max(_STEPS_FACTOR * int(measured.steps.max()), _STEPS_LEAST)
-            self._options = self._options | {"max_steps": most}
-            self._prepare()
+        self._limit_steps(measured)
         if measured.lost.any() and "straying" not in self._metrics:
             self.expect_losses()
             measured = self._sensitivities.run(*self._batch(guesses))
-        # A limit of zero has no size of its own.
-        sizes = np.abs(measured.values[~measured.lost, 1 : 1 + len(self._most)]).max(0, initial=0)
-        self._units = np.where(self._units > 0, self._units, np.where(sizes > 0, sizes, 1))
         self._check_effects(measured, wrt, nearby)
         scores = self._scores(guesses, measured)
         if not measured.slopes[:, 0].any() and not any(
@@ -208,6 +263,17 @@ class Problem:
         parts = zip(*(np.split(array, len(points)) for array in measured), strict=True)
         return [self._score(p, Measured(*part)) for p, part in zip(points, parts, strict=True)]
 
+    def _limit_units(self, over: np.ndarray, slopes: np.ndarray) -> np.ndarray:
+        """What each limit's excess is a share of, which is fixed once the metric is seen to vary.
+
+        A limit's own size is no measure if it is zero, or if the metric varies by less, as
+        300 K may.
+        """
+        varies = np.maximum(abs(over).max(0), abs(slopes).sum(-1).max(0, initial=0))
+        size = np.where(self._most, np.minimum(abs(self._most), varies), varies)
+        self._units = np.where(self._units > 0, self._units, size)
+        return np.where(self._units > 0, self._units, np.inf)
+
     def _score(self, point: np.ndarray, measured: Measured) -> Score:
         ended, limits = measured.lost, slice(1, 1 + len(self._most))
         values = measured.values
@@ -222,8 +288,10 @@ class Problem:
 
         lost = np.zeros_like(ended) if self.goal.is_region else ended
         kept = np.flatnonzero(~lost)
-        over = np.where(ended[:, None], -1, (values[:, limits] - self._most) / self._units)
-        steepness = ~ended[:, None] / (np.hypot(1, over) * self._units)
+        over = np.where(ended[:, None], 0, values[:, limits] - self._most)
+        units = self._limit_units(over, slopes[~ended, limits])
+        over = np.where(ended[:, None], -1, over / units)
+        steepness = ~ended[:, None] / (np.hypot(1, over) * units)
         return Score(
             point,
             mean(0, kept[self.goal.worst(values[kept, 0])]),

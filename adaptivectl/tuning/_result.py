@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xarray as xr
 
-from ..analysis import Options, Starts
+from ..analysis import Options, Starts, telling_format
 from ..loop import ClosedLoop, describe, parameter
 
 _NUMBERS_SHOWN = 8
@@ -16,7 +16,8 @@ _NUMBERS_SHOWN = 8
 
 class Iteration(NamedTuple):
     """The best point so far. `lost` is a share of the starts, and `cost` covers the others.
-    `excess` is the most by which a limit is broken, as a share of that limit.
+    `excess` is the most by which a limit is broken, as a share of that limit or, if that is less,
+    of how much its metric varies.
     """
 
     number: int
@@ -90,7 +91,7 @@ class Tuned:
         heading = f"On {len(self.held_out):,} held-out starts"
         rows = {heading: ("before", "after", "")}
         for name, pair in self.table.data_vars.items():
-            before, after = (f"{value:.5g}" for value in pair.values)
+            before, after = map(telling_format(pair.values, least=5), pair.values)
             rows[f"  {name}"] = (before, after, _verdict(pair.values[1], pair.attrs))
         width = max(map(len, rows))
         table = [
@@ -102,7 +103,7 @@ class Tuned:
 def _verdict(value: float, attrs: Mapping[str, Any]) -> str:
     if "limit" not in attrs:
         return ""
-    return f"limit {attrs['limit']:g}: {'met' if value <= attrs['limit'] else 'NOT MET'}"
+    return f"limit {attrs['limit']:.10g}: {'met' if value <= attrs['limit'] else 'NOT MET'}"
 
 
 def _shown(values: Any) -> str:

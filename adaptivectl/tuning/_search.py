@@ -20,8 +20,8 @@ _RECOVERY_PATIENCE = 20
 # The merit is the cost's logarithm down to this share of its value at the start of a stage. So
 # the huge cost of a barely stable loop is tamed, and a cost of zero or less is still allowed.
 _LINEAR_BELOW = 1e-2
-# Nor is it logarithmic below this many absolute tolerances, where a cost is as good as zero.
-_NEGLIGIBLE = 1e4
+# Nor is it logarithmic below this share of the first cost, where a cost is as good as zero.
+_NEGLIGIBLE = 1e-10
 
 _FIRST_REGION_STEPS = 30
 
@@ -114,9 +114,11 @@ class Search:
         """The augmented Lagrangian method, with a multiplier for each limit on each start."""
         multipliers, penalty = np.zeros_like(self.here.excess.value), _FIRST_PENALTY
         limited, last_miss = bool(multipliers.size), np.inf
-        least = min(_NEGLIGIBLE * self._problem.atol, _LINEAR_BELOW * abs(self.here.cost.value))
+        least = _NEGLIGIBLE * abs(self.here.cost.value)
         while penalty <= _LAST_PENALTY:
-            unit = max(_LINEAR_BELOW * abs(self.here.cost.value), least) or 1.0
+            cost, slope = self.here.cost
+            # A cost that is zero and flat has nothing to say until it has moved.
+            unit = max(_LINEAR_BELOW * abs(cost), least) or float(np.linalg.norm(slope)) or np.inf
             merit = functools.partial(self._merit, unit, multipliers / penalty, penalty)
             converged = yield from self._descend(
                 merit, lambda steps: limited and steps >= _STEPS_BETWEEN_MULTIPLIERS

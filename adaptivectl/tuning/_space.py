@@ -12,12 +12,17 @@ from ._paths import expanded, listed, numbered
 # The spread of random guesses, in coordinates: about a factor of two for a positive gain.
 _SPREAD = 0.7
 _RUNAWAY = 1e4
+# A longer array, such as a layer of weights, has one unit for all of its numbers.
+_MOST_APART = 32
 
 
 class Space:
     """The numbers at `paths` as one point, in which a step of 1 is a large change.
 
-    A positive number's coordinate is its logarithm. Any other is divided by its array's size.
+    A positive number's coordinate is its logarithm. Any other is divided by its unit, which is
+    its first size unless `set_unit` gives another.
+
+    **Attributes:** `groups`, the positions of the numbers that share each unit.
     """
 
     def __init__(self, loop: ClosedLoop, paths: Sequence[str], bounds: Any, positive: Any) -> None:
@@ -28,7 +33,6 @@ class Space:
         self._index = {serial: index for index, serial in enumerate(serials.tolist())}
         self._initial = np.concatenate([array.ravel() for array in arrays])
         sizes = [array.size for array in arrays]
-        self._unit = np.repeat([np.sqrt(np.mean(a**2)) if a.any() else 1 for a in arrays], sizes)
 
         signs = np.repeat([parameter_sign(loop, path) or "" for path in paths], sizes)
         self._logarithmic = signs == "Positive"
@@ -41,7 +45,24 @@ class Space:
             raise InputError(f"bounds is {bounds!r}. Give {{path: (low, high)}}.")
         for name, pair in (bounds or {}).items():
             self._bound(name, pair)
-        self.low, self.high = self._point(self._least), self._point(self._most)
+        self.groups, self._unit = [], np.ones(len(serials))
+        for array in np.split(np.arange(len(serials)), np.cumsum(sizes)[:-1]):
+            linear = array[~self._logarithmic[array]]
+            self.groups += [linear] if linear.size > _MOST_APART else list(linear[:, None])
+        for group in self.groups:  # the 1 lasts only where a zero has no slope to go by
+            self.set_unit(group, self.size(group) or 1.0)
+
+    low = property(lambda self: self._point(self._least))
+    high = property(lambda self: self._point(self._most))
+    first = property(lambda self: self._guess({}))
+
+    def size(self, group: np.ndarray) -> float:
+        """The root mean square of these numbers' first values."""
+        return float(np.sqrt(np.mean(self._clipped(self._initial)[group] ** 2)))
+
+    def set_unit(self, group: np.ndarray, unit: float) -> None:
+        """Points from before this no longer hold."""
+        self._unit[group] = unit
 
     def indices(self, label: str, name: str) -> np.ndarray:
         """Where a path, or all that lies under a prefix, is in a point."""
@@ -109,7 +130,7 @@ class Space:
 
     def guesses(self, guesses: Any, random: np.random.Generator) -> list[np.ndarray]:
         """The loop's own values, and then either those listed or random ones near them."""
-        first = self._guess({})
+        first = self.first
         if not isinstance(guesses, list | tuple):
             others = range(whole_number("guesses", guesses) - 1)
             return [first, *(self.near(first, random) for _ in others)]

@@ -18,6 +18,8 @@ from ._search import Merit, Step, Stepper
 
 _LBFGS = optax.scale_by_lbfgs(memory_size=20)
 _FIRST_STEP, _LONGEST_STEP, _SHORTEST_STEP = 0.3, 2.0, 1e-6
+# A first step is at most this many times the last, for a start that is far too large.
+_MOST_GROWTH = 100
 _MOST_TRIALS = 16
 _DECREASE, _CURVATURE = 1e-4, 0.9
 # An optax step that raises the merit by more than this, about a factor of e, is backed out of.
@@ -51,6 +53,7 @@ class QuasiNewton:
         self._space = problem.space
         self._state: Any = None
         self._free: Any = None
+        self._zoom = 1.0
 
     def restart(self) -> None:
         self._state = None
@@ -89,7 +92,7 @@ class QuasiNewton:
     ) -> Step:
         length = np.max(np.abs(direction) / self._space.reach(here.point))
         longest = _LONGEST_STEP / length
-        size = _FIRST_STEP / length if fresh else min(1.0, longest)
+        size = self._zoom * _FIRST_STEP / length if fresh else min(1.0, longest)
         short, long, found = 0.0, np.inf, None
         for _ in range(_MOST_TRIALS):
             trial = yield self._space.inside(here.point + size * direction)
@@ -102,9 +105,10 @@ class QuasiNewton:
                 clipped = self._blocked(trial.point, direction)[direction != 0].any()
                 if reached.slope @ moved >= _CURVATURE * expected or size >= longest or clipped:
                     break
-            if (long - short) * length < _SHORTEST_STEP or short > 0.9 * long:
+            if (long - short) * length < self._zoom * _SHORTEST_STEP or short > 0.9 * long:
                 break
             size = min(3 * size, longest) if long == np.inf else short + 0.4 * (long - short)
+        self._zoom = min(_MOST_GROWTH * short * length, 1.0) or self._zoom
         return found
 
 

@@ -10,7 +10,7 @@ from ..loop import Interval, Metric, Plant, Real, Snapshot, Windowed
 from ..loop._response import Range
 from ..loop._step_metrics import Overshoot, Response, SettlingTime, StepMetric
 
-# How near a plant's limit, as a share of the margin at its default start, begins to count.
+# How near a plant's limit, as a share of its usual margin, begins to count.
 _NEAR_LIMIT = 0.3
 # This power of time puts three quarters of the weight in the last tenth of the run.
 _LATENESS = 12
@@ -19,30 +19,33 @@ _HALF_AT = 1.5
 
 
 class Straying(Metric):
-    """The mean over the run of the error's logarithm, scaled from 0 at rest to 1 at `escape`.
+    """The mean over the run of the error's logarithm, scaled from 0 at rest to 1 at `reach`.
 
-        1 - (1 / t1) * integral of (1 - L(|error|) / L(escape)) dt,     L(e) = log(1 + e^2 / r^2)
+        1 - (1 / t1) * integral of (1 - L(|e|) / L(reach)) dt,     L(e) = log(1 + e^2)
 
-    The integrand fades to nothing at `escape` and at the plant's limits. So a run that diverges
-    is charged 1 for the rest of its time, and the value is continuous where the outcome changes.
+    Here e is the error times `weights`, so that 1 hardly counts in any element. The integrand
+    fades to nothing at `reach` and at the plant's limits, whose usual `margins` are given. So a
+    run that diverges is charged 1 for the rest of its time, and the value is continuous where the
+    outcome changes.
     """
 
     plant: Plant
-    radius: Real
-    escape: Real
+    weights: Real
+    reach: Real
+    margins: Real
 
-    def size(self, square: Array) -> Array:
-        return jnp.log1p(square / self.radius**2)
+    @property
+    def most(self) -> Array:
+        return jnp.log1p(self.reach**2)
 
     def integrand(self, now: Snapshot, t1: Array) -> PyTree:
-        size = self.size(jnp.sum(now["error"] ** 2))
-        credit = greater(1 - size / self.size(self.escape**2), 0.0)
-        margins, usual = (
-            jnp.ravel(jnp.asarray(self.plant.limits(now.t, x), float))
-            for x in (now.x, jnp.asarray(self.plant.default_start(), float))
-        )
-        near = _NEAR_LIMIT * jnp.where(usual > 0, usual, 1)
-        return credit * jnp.prod(jnp.tanh(greater(margins, 0.0) / near)) / t1
+        # Capped before it is squared, since a run may be vast by its end.
+        error = jnp.clip(now["error"].ravel() * self.weights, -2 * self.reach, 2 * self.reach)
+        credit = greater(1 - jnp.log1p(jnp.sum(error**2)) / self.most, 0.0)
+        margins = jnp.ravel(jnp.asarray(self.plant.limits(now.t, now.x), float))
+        near = _NEAR_LIMIT * self.margins
+        shares = jnp.where(near > 0, greater(margins, 0.0) / jnp.where(near > 0, near, 1), jnp.inf)
+        return credit * jnp.prod(jnp.tanh(shares)) / t1
 
     def value(self, integral: PyTree, tally: PyTree) -> Array:
         return 1 - jnp.asarray(integral)
@@ -62,7 +65,7 @@ class Unconverged(Metric):
 
     def value(self, integral: PyTree, tally: PyTree) -> Array:
         late = greater(1 - integral, 0.0)
-        half = _HALF_AT / self.straying.size(self.straying.escape**2)
+        half = _HALF_AT / self.straying.most
         return (1 + half) * late / (late + half)
 
 

@@ -16,6 +16,7 @@ from ._tune import tune
 
 # The weights' ratio runs from one over this to this.
 _WIDEST_RATIO = 30.0
+_SIZING_ITERATIONS = 8
 
 
 @unedited()
@@ -49,7 +50,14 @@ def trade_off(
     options: Any = {k: v for k, v in settings.items() if k not in tune.__annotations__}
     judge = Judge(Goal("region", 1.0, {}), costs, t1, options)
     before = judge.measure(loop, as_starts(loop, starts))
-    units = [abs(before[name]) if 0 < abs(before[name]) < np.inf else 1.0 for name in costs]
+    units = np.abs([before[name] for name in costs])
+    if not (usable := (units > 0) & (units < np.inf)).all():
+        # A cost that is zero or infinite is sized a few steps on, where the loop is at work.
+        brief: Any = settings | {"iterations": _SIZING_ITERATIONS, "callback": None}
+        lead = first if units[0] else second
+        moved = tune(loop, starts, t1=t1, cost=lead, wrt=wrt, metrics=costs, **brief).training
+        units = np.where(usable, units, np.abs([moved[name].item(1) for name in costs]))
+        units = np.where((units > 0) & (units < np.inf), units, 1.0)
     ratios = np.geomspace(1 / _WIDEST_RATIO, _WIDEST_RATIO, whole_number("points", points, least=2))
     weights, results = ratios / (1 + ratios), []
     try:

@@ -7,9 +7,9 @@ import numpy as np
 import xarray as xr
 
 from .._errors import InputError, unknown, whole_number
-from ..analysis import Options, as_starts
+from ..analysis import Options, as_starts, telling_format
 from ..loop import ClosedLoop, Metric, unedited
-from ._judging import Judge, unseen
+from ._judging import Judge
 from ._paths import check_apart, listed, plan_for
 from ._problem import Goal, Problem, Score
 from ._result import Iteration, Tuned
@@ -83,16 +83,18 @@ def tune(
     for name in places.keys() - plan.over.keys():
         raise InputError(f"wrt names {name!r}, which the starts set. Tune only parameters.")
     space, random = Space(loop, list(places), bounds, positive), np.random.default_rng(seed)
-    points = space.guesses(guesses, random)
+    space.guesses(guesses, np.random.default_rng(seed))  # refuses bad ones before anything runs
     positions = np.concatenate([place.ravel() for place in places.values()])
     problem = Problem(plan, positions, space, goal, t1, mode, options)
 
     judge = Judge(goal, metrics, t1, options)
-    held_out = unseen(plan.starts, goal, seed) if held_out is None else as_starts(loop, held_out)
-    check_apart(loop, list(places), held_out)
-    before = [judge.measure(loop, each) for each in (plan.starts, held_out)]
-    if before[0]["lost"] or len(points) > 1:  # saves compiling twice
+    if held_out is not None:
+        check_apart(loop, list(places), held_out := as_starts(loop, held_out))
+    before = judge.measure(loop, plan.starts)
+    if before["lost"] or guesses != 1:  # saves compiling twice
         problem.expect_losses()
+    problem.find_units()
+    points = space.guesses(guesses, random)
     firsts = problem.begin(points, names, space.near(points[0], random))
     searches = [Search(problem, first, stepper(problem)) for first in firsts]
     history, ending = _iterate(problem, searches, iterations, callback, options.get("progress"))
@@ -100,10 +102,9 @@ def tune(
     winner = _winner(searches)
     best = searches[winner].best
     tuned = loop.with_parameters(space.parameters(best.point))
-    training, table = (
-        judge.table([first, judge.measure(tuned, each)])
-        for first, each in zip(before, (plan.starts, held_out), strict=True)
-    )
+    held_out = judge.unseen(tuned, plan.starts, seed) if held_out is None else held_out
+    training = judge.table([before, judge.measure(tuned, plan.starts)])
+    table = judge.table([judge.measure(each, held_out) for each in (loop, tuned)])
     met = {name: training[name].item(1) <= most for name, (_, most) in goal.limits.items()}
     faults = _faults(goal, best, training, table) + [
         f"{path} moved by a factor of over 10,000; if that is not usable, give it `bounds`."
@@ -197,10 +198,11 @@ def _faults(goal: Goal, best: Score, training: xr.Dataset, table: xr.Dataset) ->
         faults.append(f"{table['lost'].item(1):.1%} of the held-out starts are lost.")
     for name, (_, most) in goal.limits.items():
         tuning, held_out = training[name].item(1), table[name].item(1)
+        show = telling_format([tuning, held_out, most], noise=0)
         if tuning > most:
-            faults.append(f"The limit {name!r} is not met: {tuning:.4g} against {most:g}.")
+            faults.append(f"The limit {name!r} is not met: {show(tuning)} against {most:.10g}.")
         elif held_out > most:
-            faults.append(f"The limit {name!r} holds, but held-out starts reach {held_out:.4g}.")
+            faults.append(f"The limit {name!r} holds, but held-out starts reach {show(held_out)}.")
     before, after = training["converged"].values
     remedy = "Add the error to the cost, or a limit on the settling time."
     first, last = training["final error"].values

@@ -158,6 +158,90 @@ def test_what_does_not_attract_or_repeat_stays_unresolved(field, states, t1):
     assert (found.sizes["label"], found["unresolved_share"]) == (0, 1)
 
 
+class Wells(ac.Plant):
+    """Wells at `centre` +- `gap`, with the speed in its own `unit`."""
+
+    gap: float = 1.0
+    centre: float = 0.0
+    unit: float = 1.0
+    state_names = ("x", "v")
+    input_names = ()
+
+    def dynamics(self, t, x, u):
+        a, b = (x[0] - self.centre) / self.gap, x[1] / self.unit
+        return jnp.array([self.gap * b, self.unit * (a - a**3 - 0.5 * b)])
+
+
+@pytest.mark.parametrize(
+    ("gap", "centre", "unit", "far"),
+    [(5e-4, 0, 5e-4, 2), (1e-3, 300, 1, 2), (1e-9, 0, 1e9, 2), (1e9, 0, 1e-9, 2), (1, 0, 1, 3e3)],
+    ids=["small", "offset", "mixed", "mixed the other way", "from afar"],
+)
+def test_two_wells_are_told_apart_whatever_their_size(gap, centre, unit, far):
+    places = np.linspace(-far, far, 12)
+    grid = ac.Grid(x=centre + gap * places, v=[-unit, unit])
+    found = ac.basins(ac.ClosedLoop(Wells(gap, centre, unit)), grid, t1=120)
+    wells = (found["point"].sel(state="x") - centre) / gap
+    np.testing.assert_allclose(np.sort(wells), [-1, 1], atol=1e-6)
+    np.testing.assert_array_equal(found["share"], 0.5)
+    assert len({line.split()[-2] for line in repr(ac.summary(found)).splitlines()[-2:]}) == 2
+
+
+def test_a_given_tolerance_is_absolute():
+    grid = ac.Grid(x=np.linspace(-2e-5, 2e-5, 8))
+    found = ac.basins(ac.ClosedLoop(Wells(1e-5, 0, 1e-5)), grid, t1=120, tolerance=0.01)
+    assert found["share"].values.tolist() == [1]
+
+
+@pytest.mark.parametrize(("centre", "label"), [(-1, 0), (0, NoAttractor.UNRESOLVED)])
+def test_a_lone_start_at_the_origin_is_on_a_well_or_on_the_saddle(centre, label):
+    found = ac.basins(ac.ClosedLoop(Wells(centre=centre)), [0, 0], t1=60)
+    assert found["attractor"].item() == label
+
+
+def test_a_tiny_cycle_is_no_equilibrium_even_from_afar():
+    def field(x):
+        return (1e-6 / jnp.linalg.norm(x) - 1) * x + jnp.array([-x[1], x[0]])
+
+    found = ac.basins(autonomous(field, 2), ac.Points(x1=[1e-7, 1e-5, 1.0]), t1=100)
+    assert (found["kind"].item(), found["share"].item()) == ("cycle", 1)
+    assert found["period"].item() == pytest.approx(2 * np.pi, rel=1e-3)
+    np.testing.assert_allclose(found["maximum"], 1e-6, rtol=1e-3)
+
+
+def test_an_angle_is_found_beside_a_state_in_tiny_units():
+    def field(x):
+        return jnp.array([1e9 * x[1], -0.5 * x[1] - 1e-9 * jnp.sin(x[0])])
+
+    found = ac.basins(autonomous(field, 2), ac.Points(x2=np.linspace(-8e-9, 8e-9, 9)), t1=80)
+    assert (json.loads(found.attrs["angles"]), found["share"].item()) == (["x1"], 1)
+
+
+def test_a_plant_at_rest_is_on_its_attractor_though_a_weight_runs_away():
+    class Runaway(ac.Controller):
+        def initial_state(self, t, x, r):
+            return 1.0
+
+        def law(self, t, x, state, r):
+            return ac.Action(jnp.tanh(state), state)
+
+    found = ac.basins(ac.ClosedLoop(Lag(), Runaway()), [[-2.0], [3.0]], t1=40)
+    assert (found["outcome"] == ac.Outcome.DIVERGED).all()
+    assert (found["share"].item(), found["point"].item()) == (1, pytest.approx(1))
+
+
+def test_a_narrow_dead_zone_is_one_attractor():
+    class Integral(ac.Controller):
+        def initial_state(self, t, x, r):
+            return 0.0
+
+        def law(self, t, x, state, r):
+            return ac.Action(-state, 0.2 * (x[0] - jnp.clip(x[0], -1e-4, 1e-4)))
+
+    found = ac.basins(ac.ClosedLoop(Lag(0.3), Integral()), ac.Box(x=(-3, 3), samples=64), t1=200)
+    assert found["share"].values.tolist() == [1]
+
+
 def test_failed_runs_are_not_unresolved():
     found = ac.basins(autonomous(lambda x: 1 - jnp.sqrt(x)), [[-1.0], [4.0]], t1=40)
     assert found["attractor"].values.tolist() == [NoAttractor.FAILED, 0]

@@ -6,7 +6,7 @@ import pytest
 import xarray as xr
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from models import Lag, ReversedVanDerPol, SecondOrder
+from models import Lag, ReversedVanDerPol, SecondOrder, autonomous
 
 import adaptivectl as ac
 from adaptivectl import Outcome
@@ -37,6 +37,46 @@ def test_saturated_feedback_first_fails_at_distance_one():
     assert (short.distance, short.start) == (np.inf, None)
     assert "within 0.9" in repr(short)
     assert ac.nearest_failure(loop, t1=30, kicks={"x": 0.25}).distance == pytest.approx(4, abs=1e-3)
+
+
+class Stage(ac.Plant):
+    """It converges within `size` of `rest`, and diverges elsewhere."""
+
+    size: float
+    rest: float = 0.0
+    state_names = ("x",)
+    input_names = ()
+
+    def dynamics(self, t, x, u):
+        return (((x - self.rest) / self.size) ** 2 - 1) * (x - self.rest)
+
+
+@pytest.mark.parametrize(("size", "rest"), [(1e-9, 0), (1e6, 1e5), (1e-3, 300)])
+def test_the_nearest_failure_is_found_at_any_size(size, rest):
+    nearest = ac.nearest_failure(ac.ClosedLoop(Stage(size, rest), target=[rest]), t1=30)
+    assert nearest.distance == pytest.approx(size, rel=1e-3, abs=0)
+
+
+def test_a_declared_scale_is_a_distance_of_one():
+    class Declared(Stage):
+        scales = {"x": 1e-6}  # noqa: RUF012
+
+    nearest = ac.nearest_failure(ac.ClosedLoop(Declared(3e-6)), t1=30)
+    assert nearest.distance == pytest.approx(3, rel=1e-3)
+
+
+def test_kicks_that_the_model_rounds_away_are_no_failures():
+    loop = autonomous(lambda x: (1 - jnp.exp(x)) * (1 - x**2 / 4))
+    assert ac.nearest_failure(loop, t1=60).distance == pytest.approx(2, rel=1e-3)
+
+
+def test_the_search_ends_where_nothing_fails_and_where_everything_does():
+    assert ac.nearest_failure(ac.ClosedLoop(Lag()), t1=30).distance == np.inf
+    assert ac.nearest_failure(ac.ClosedLoop(Lag(-0.1)), t1=30).distance < 1e-20
+    hardening = autonomous(lambda x: jnp.array([x[1], -x[0] - x[0] ** 3 - x[1]]), 2)
+    nearest = ac.nearest_failure(hardening, t1=80, directions=8)
+    assert nearest.distance == np.inf
+    assert 100 < nearest.attrs["max_distance"] < 1e6
 
 
 @settings(max_examples=3)
@@ -87,12 +127,11 @@ def test_refined_chain_map_agrees_with_the_full_one(chain):
     assert refined["settling_time"].where(inferred).isnull().all()
 
 
-def test_refinement_of_any_shape_uses_the_escape_of_the_whole_grid():
+def test_refinement_of_any_shape_agrees_with_the_full_map():
     loop = ac.ClosedLoop(ReversedVanDerPol())
     grid = ac.Grid(x2=np.linspace(3, -3, 37), x1=np.linspace(-3, 4, 771))
     full = ac.region_of_attraction(loop, grid, t1=60)
     refined = ac.refined_region(loop, grid, t1=60, spot_checks=0)
-    assert refined.attrs["escape"] == full.attrs["escape"] == 5000
     xr.testing.assert_equal(refined[["outcome", "reason"]], full[["outcome", "reason"]])
 
 

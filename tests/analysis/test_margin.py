@@ -68,6 +68,19 @@ def test_the_first_boundary_from_either_end_is_found_and_the_band_reported():
         assert "Not monotonic" in repr(found)
 
 
+def test_a_growing_run_bounds_the_margin_without_longer_runs():
+    class Sudden(Banded):
+        def dynamics(self, t, x, u):
+            return jnp.where(self.knob < 300.001, -1, 0.05) * x
+
+    search = {"parameter": "plant.knob", "between": (300, 300.01)}
+    found = ac.margin(ac.ClosedLoop(Sudden()), [1], t1=30, **search)
+    assert (found.beyond, found.settled) == (Outcome.UNDECIDED, True)
+    assert found.runs["t1"].max() == 30
+    assert found.value == pytest.approx(300.001, abs=5e-5)
+    assert "300.001" in repr(found)
+
+
 def test_runs_that_stay_undecided_bound_the_margin():
     options = {"t1": 30, "parameter": "plant.knob", "between": (0, 2)}
     found = ac.margin(ac.ClosedLoop(Pitchfork()), [1], **options)

@@ -213,6 +213,11 @@ def test_ctrl_c_ends_quietly(cli):
     assert cli("roa", "own.toml", code=130).endswith("interrupted\n")
 
 
+def test_undecided_runs_are_explained(cli):
+    Path("model.py").write_text(MODEL.replace("x + u", "1 - x"))
+    assert "undecided: the error is at rest" in cli("roa", "own.toml", "--json")["notes"][-1]
+
+
 def test_a_map_on_which_every_run_failed_is_not_a_success(cli):
     Path("model.py").write_text(MODEL.replace("x + u", "jnp.sqrt(x - 9)"))
     assert "NaN" in cli("roa", "own.toml", "--json", code=4)["notes"][-1]

@@ -52,6 +52,19 @@ def test_a_parameter_map_shows_the_worst_start(chain):
     assert [line.get_ydata()[-1] for line in shares] == [0.5] * 3
 
 
+def test_curves_show_the_runs_that_have_no_value():
+    loop = ac.ClosedLoop(
+        ac.plants.StateSpace(a=1, b=1), ac.controllers.StateFeedback([[3]], limit=1)
+    )
+    over, metrics = {"controller.limit": [0.2, 1.5, 9]}, {"late_error": ac.metrics.ise()}
+    result = ac.sweep(loop, [[0.1], [1.0], [2.0]], t1=30, over=over, metrics=metrics)
+    ax = ac.plots.metric_curves(result, metrics=["late_error"]).axes[0]
+    medians = ac.summary(result)["median late_error"]
+    np.testing.assert_array_equal(ax.lines[0].get_ydata(), medians)
+    assert medians.isna().tolist() == [True, False, False]
+    assert ax.collections[-1].get_offsets()[:, 0].tolist() == [0.2, 1.5]
+
+
 def test_scattered_starts_are_points(chain):
     starts = ac.Box(x1=(-3, 3), x2=(-3, 3), samples=20)
     result = ac.region_of_attraction(chain, starts, over={"controller.eta": [2]}, **SETTINGS)

@@ -150,7 +150,7 @@ def test_the_native_map_agrees_with_diffrax():
     loop = morphing_aircraft_loop("FROZEN", hardware=ac.Hardware(saturation=0.2))
     starts = ac.Grid(alpha=[0.1, 0.4, 1.2], pitch_rate=[0, 3, 12])
     native, reference = (
-        ac.region_of_attraction(loop, starts, t1=5, engine=engine)
+        ac.region_of_attraction(loop, starts, t1=5, tolerance=1e-3, escape=1e4, engine=engine)
         for engine in ("native", "diffrax")
     )
     np.testing.assert_array_equal(native["outcome"], reference["outcome"])

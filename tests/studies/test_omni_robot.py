@@ -127,7 +127,7 @@ def test_the_native_map_agrees_with_diffrax():
     loop = omni_robot_loop("measured", hardware=ac.Hardware(saturation=60))
     starts = ac.Grid(x=[-30, 0.9, 3], vy=[0, 20])
     native, reference = (
-        ac.region_of_attraction(loop, starts, t1=4, escape=25, engine=engine)
+        ac.region_of_attraction(loop, starts, t1=4, tolerance=1e-3, escape=25, engine=engine)
         for engine in ("native", "diffrax")
     )
     np.testing.assert_array_equal(native["outcome"], reference["outcome"])

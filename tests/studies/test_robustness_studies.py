@@ -5,7 +5,7 @@ import adaptivectl as ac
 
 def test_rohrs_loop_blows_up_just_after_twenty_seconds():
     study = ac.load_study("rohrs")
-    table = ac.sweep(study.loop, t1=study.arguments("simulate")["t1"])
+    table = ac.sweep(study.loop, t1=study.arguments("simulate")["t1"], escape=1000)
     assert table["outcome"].item() == ac.Outcome.DIVERGED
     assert 20 < table["end_time"].item() < 21
 

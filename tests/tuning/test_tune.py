@@ -164,6 +164,53 @@ def test_held_out_starts_are_new_and_measured_truly():
     np.testing.assert_allclose(tuned.table["cost"], expected, rtol=1e-4)
 
 
+def test_held_out_starts_are_near_a_lone_start_by_the_way_it_has_to_go():
+    class Oven(SecondOrder):
+        def dynamics(self, t, x, u):
+            return super().dynamics(t, x - jnp.array([300, 0]), u)
+
+    loop, start = ac.ClosedLoop(Oven(), target=[300, 0]), {"position": 300.01, "speed": 0}
+    lone = ac.Points(start | {"plant.frequency": 1})
+    tuned = ac.tune(loop, lone, t1=40, cost=ac.metrics.ise(), wrt="plant.damping")
+    position, speed, frequency = tuned.held_out.bounds.values()
+    assert position == pytest.approx((300.009, 300.011), abs=1e-6)
+    assert 2e-4 < speed[1] == -speed[0] < 1e-3
+    assert frequency == (1, 1)
+
+
+class Weak(Lag):
+    """The input is in units of `unit`."""
+
+    unit: float = 1.0
+
+    def dynamics(self, t, x, u):
+        return super().dynamics(t, x, u / self.unit)
+
+
+@pytest.mark.parametrize("unit", [1e-9, 1e9])
+@pytest.mark.parametrize(("pole", "gain"), [(1, 0), (1, 1e-12), (-1, 0), (-1, 1e7)])
+def test_a_gain_is_tuned_from_zero_or_from_afar_in_any_units(unit, pole, gain):
+    loop = ac.ClosedLoop(Weak(pole, unit), ac.controllers.StateFeedback([[gain * unit]]))
+    cost = ac.metrics.ise("x") + unit**-2 * ac.metrics.ise("u")
+    tuned = ac.tune(loop, [1 / unit], t1=40, cost=cost, wrt=GAIN)
+    assert gain_of(tuned) / unit == pytest.approx(np.sqrt(2) - pole, rel=5e-3)
+
+
+def test_a_limit_far_from_zero_is_met_closely():
+    limits = {"peak": (ac.metrics.maximum(lambda now: 300 - 1e-3 * now["u"]), 300.002)}
+    assert 1.99 < gain_of(tune(limits=limits)) <= 2
+
+
+@pytest.mark.parametrize("unit", [1e-6, 1e6])
+def test_a_trade_off_from_an_unstable_loop_is_the_same_in_any_units(unit):
+    def gains(unit):
+        loop = ac.ClosedLoop(Weak(-1, unit), ac.controllers.StateFeedback([[-0.5 * unit]]))
+        costs = {"error": ac.metrics.ise("x"), "effort": ac.metrics.ise("u")}
+        return ac.trade_off(loop, [1], t1=40, costs=costs, wrt=GAIN, points=2)[GAIN] / unit
+
+    np.testing.assert_allclose(gains(unit), gains(1.0), rtol=1e-2)
+
+
 def test_cart_pendulum_halves_its_effort_and_settles_no_later():
     neuron = ac.controllers.SingleNeuron(c=[40, 5, 1, 1], eta=50)
     loop = ac.ClosedLoop(ac.plants.CartPendulum(), neuron)
