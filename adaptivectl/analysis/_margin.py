@@ -6,11 +6,13 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any, Unpack
 
+import jax.numpy as jnp
 import numpy as np
 import xarray as xr
 
 from .._errors import InputError, numbers, positive_number
-from ..loop import ClosedLoop, Outcome, Trend, check_shape, unedited
+from ..engine import is_affine
+from ..loop import ClosedLoop, Dynamics, Outcome, Trend, check_shape, unedited
 from ..loop import parameter as value_at
 from ._names import length_name
 from ._plan import Plan, check_loop
@@ -130,18 +132,27 @@ def _outcomes(runs: xr.Dataset, parameter: str) -> np.ndarray:
     return runs["outcome"].values.reshape(runs.sizes[parameter], -1)
 
 
-def _hopeless(runs: xr.Dataset, parameter: str) -> np.ndarray:
-    """For each value, whether a run was lost, or was growing at the end of the longest runs."""
+def _hopeless(runs: xr.Dataset, parameter: str, *, linear: bool) -> np.ndarray:
+    """For each value, whether a run was lost, or a linear loop grew to the end of the longest runs.
+
+    Any other loop may be in a burst, as an adaptive one is until it has learnt a better gain.
+    """
     lengths = next(c for c in runs.coords.values() if c.attrs == _LENGTH).values
-    growing = (runs["outcome"] == Outcome.UNDECIDED) & (runs["late_trend"] == Trend.GROWING)
-    growing = growing.values.reshape(len(lengths), -1).any(axis=1) & (lengths == lengths.max())
     outcomes = _outcomes(runs, parameter)
+    trends = runs["late_trend"].values.reshape(outcomes.shape)
+    growing = ((outcomes == Outcome.UNDECIDED) & (trends == Trend.GROWING)).any(axis=1)
     # If nothing converges, the runs may be too short to show more than a first swing.
-    long_enough = (outcomes[0] == Outcome.CONVERGED).all()
-    return np.asarray(np.isin(outcomes, _LOST).any(axis=1) | (growing & long_enough))
+    telling = linear & (lengths == lengths.max()) & (outcomes[0] == Outcome.CONVERGED).all()
+    return np.asarray(np.isin(outcomes, _LOST).any(axis=1) | (growing & telling))
 
 
-def _read(runs: xr.Dataset, parameter: str) -> Margin:
+def _is_linear(loop: ClosedLoop) -> bool:
+    dynamics = Dynamics(loop, Dynamics.default_start(loop))
+    state = dynamics.initial()[0]._replace(controller=dynamics.initial_controller_state())
+    return is_affine(lambda state: dynamics.field(jnp.zeros(()), state, None), state)
+
+
+def _read(runs: xr.Dataset, parameter: str, *, linear: bool) -> Margin:
     """The first boundary in `runs`, which are in the order of the search."""
     values = np.r_[runs[parameter].values, np.nan]
     outcomes = _outcomes(runs, parameter)
@@ -150,7 +161,7 @@ def _read(runs: xr.Dataset, parameter: str) -> Margin:
     worst_first = (*_LOST, Outcome.UNDECIDED)
     beyond = next((o for o in worst_first if (outcomes[first : first + 1] == o).any()), None)
     bracket = float(values[first - 1]), float(values[first])
-    settled = beyond is None or bool(_hopeless(runs, parameter)[first])
+    settled = beyond is None or bool(_hopeless(runs, parameter, linear=linear)[first])
     monotonic = not converged[first:].any()
     return Margin(parameter, bracket, beyond, settled, monotonic, runs)
 
@@ -166,6 +177,7 @@ class _Search:
     parameter: str
     ends: np.ndarray
     resolution: float
+    linear: bool
 
     def first(self, t1: float) -> Margin:
         scan = _spaced(self.ends[0], self.ends[1], _SCANNED)
@@ -176,7 +188,7 @@ class _Search:
         runs = found.runs
         values = runs[self.parameter].values
         edge = int(np.flatnonzero(values == found.bracket[1])[0])
-        lost = _hopeless(runs, self.parameter)
+        lost = _hopeless(runs, self.parameter, linear=self.linear)
         begin, end = max(edge - 1, 0), edge + int(np.argmax(np.r_[lost[edge:-1], True]))
         kept = runs.drop_isel({self.parameter: np.arange(begin, end + 1)})
         window = _spaced(values[begin], values[end], 2 * _ZOOMED)
@@ -202,7 +214,7 @@ class _Search:
             options: Any = {"data_vars": "all", "coords": "minimal", "compat": "override"}
             runs = xr.concat([runs, earlier], self.parameter, **options)
         ordered = runs.sortby(self.parameter, ascending=bool(self.ends[0] < self.ends[1]))
-        return _read(ordered, self.parameter)
+        return _read(ordered, self.parameter, linear=self.linear)
 
 
 @unedited()
@@ -221,8 +233,9 @@ def margin(
     """The furthest value of a parameter up to which the loop converges from every start.
 
     Near a stability boundary the error decays slowly, so a run of fixed length is undecided and
-    would understate the margin. While such a run bounds it, and is not growing, those values are
-    searched again with runs four times as long, until the boundary is known to `resolution`.
+    would understate the margin. While such a run bounds it, those values are searched again with
+    runs four times as long, until the boundary is known to `resolution`. A linear loop that is
+    growing needs no longer run.
 
     It is evidence, not proof: a narrow failing band can lie between the 32 values first scanned.
 
@@ -255,11 +268,13 @@ def margin(
     plan = Plan(loop, starts, {**over, parameter: ends} if isinstance(over, Mapping) else over)
     others = {path: values for path, values in plan.over.items() if path != parameter}
 
+    linear = _is_linear(plan.loop)
+
     def at(setting: dict[str, np.ndarray]) -> Margin:
         def run(values: np.ndarray, t1: float) -> xr.Dataset:
             return sweep(loop, starts, t1=t1, over={parameter: values} | setting, **options)
 
-        return _settled(_Search(run, parameter, ends, resolution), t1, longest)
+        return _settled(_Search(run, parameter, ends, resolution, linear), t1, longest)
 
     settings = itertools.product(*(values[:, None] for values in others.values()))
     found = [at(dict(zip(others, setting, strict=True))) for setting in settings]

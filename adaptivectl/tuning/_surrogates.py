@@ -41,10 +41,12 @@ class Straying(Metric):
     def integrand(self, now: Snapshot, t1: Array) -> PyTree:
         # Capped before it is squared, since a run may be vast by its end.
         error = jnp.clip(now["error"].ravel() * self.weights, -2 * self.reach, 2 * self.reach)
-        credit = greater(1 - jnp.log1p(jnp.sum(error**2)) / self.most, 0.0)
+        credit = jnp.maximum(1 - jnp.log1p(jnp.sum(error**2)) / self.most, 0.0)
         margins = jnp.ravel(jnp.asarray(self.plant.limits(now.t, now.x), float))
         near = _NEAR_LIMIT * self.margins
-        shares = jnp.where(near > 0, greater(margins, 0.0) / jnp.where(near > 0, near, 1), jnp.inf)
+        shares = jnp.where(
+            near > 0, jnp.maximum(margins, 0.0) / jnp.where(near > 0, near, 1), jnp.inf
+        )
         return credit * jnp.prod(jnp.tanh(shares)) / t1
 
     def value(self, integral: PyTree, tally: PyTree) -> Array:

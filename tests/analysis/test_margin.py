@@ -81,6 +81,12 @@ def test_a_growing_run_bounds_the_margin_without_longer_runs():
     assert "300.001" in repr(found)
 
 
+def test_an_adaptive_burst_does_not_bound_the_margin(chain):
+    search = {"parameter": "hardware.sample_time", "between": (0.01, 1), "escape": 50}
+    found = ac.margin(chain, [0.4, -0.2, 0.1], t1=60, **search)
+    assert 0.35 < found.value < 0.39  # from 0.27 it is still growing at t1
+
+
 def test_runs_that_stay_undecided_bound_the_margin():
     options = {"t1": 30, "parameter": "plant.knob", "between": (0, 2)}
     found = ac.margin(ac.ClosedLoop(Pitchfork()), [1], **options)

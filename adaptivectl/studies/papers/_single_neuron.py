@@ -25,6 +25,7 @@ from ._comparison import Claim, Comparison, Table
 
 _TITLE = "Asymptotic Stabilization of Chain Integrator Systems via Adaptive Neural Control"
 _DURATION = 100.0
+_TOLERANCE = 1e-3
 _TIMES = np.linspace(0, _DURATION, 10_001)
 _BANDS = (0.02, 0.05)
 _APPROXIMATE = 0.1  # the share allowed to a value that the paper marks as approximate
@@ -62,7 +63,10 @@ _STARTS_INSIDE = {"Example 1": True, "Example 2": False, "Fifth order": True}
 
 
 def reproduce() -> Comparison:
-    runs = {e.name: simulate(e.loop, e.start, t1=_DURATION, ts=_TIMES) for e in _EXAMPLES}
+    runs = {
+        e.name: simulate(e.loop, e.start, t1=_DURATION, ts=_TIMES, tolerance=_TOLERANCE)
+        for e in _EXAMPLES
+    }
     claims, figures, tables = [], {}, {}
     for example in _EXAMPLES:
         claims += _stability_claims(example, runs[example.name])
@@ -92,7 +96,7 @@ def _stability_claims(example: _Example, run: Run) -> list[Claim]:
             "converges",
             outcome.name.lower(),
             holds=outcome == Outcome.CONVERGED and test.is_stable,
-            criterion=f"c is Hurwitz, and the norm stays below 0.001 from {0.9 * _DURATION:g} s",
+            criterion=f"c is Hurwitz, and the norm stays below {_TOLERANCE} from {0.9 * _DURATION:g} s",
             note=f"It does from {run.settling_time:.3g} s. Eta is {example.eta:g}, and the loop is "
             f"stable at zero weights above {smallest_learning_rate(run.loop):.4g}.",
         )
