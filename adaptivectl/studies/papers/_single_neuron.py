@@ -96,7 +96,8 @@ def _stability_claims(example: _Example, run: Run) -> list[Claim]:
             "converges",
             outcome.name.lower(),
             holds=outcome == Outcome.CONVERGED and test.is_stable,
-            criterion=f"c is Hurwitz, and the norm stays below {_TOLERANCE} from {0.9 * _DURATION:g} s",
+            criterion=f"c is Hurwitz, and the norm stays below {_TOLERANCE} from "
+            f"{0.9 * _DURATION:g} s",
             note=f"It does from {run.settling_time:.3g} s. Eta is {example.eta:g}, and the loop is "
             f"stable at zero weights above {smallest_learning_rate(run.loop):.4g}.",
         )
