@@ -10,6 +10,7 @@ import numpy as np
 import xarray as xr
 
 from .._errors import InputError, positive_number
+from ..engine import on_host
 from ..loop import ClosedLoop, Outcome, state_scales, unedited
 from ._angles import with_angles_found
 from ._attractors import Attractor, Settled, find_attractors, numbered
@@ -41,6 +42,7 @@ class NoAttractor(enum.IntEnum):
 
 
 @unedited()
+@on_host
 def basins(
     loop: ClosedLoop,
     starts: Any,

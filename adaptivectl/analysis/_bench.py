@@ -12,7 +12,7 @@ import numpy as np
 import xarray as xr
 
 from .._errors import positive_number, whole_number
-from ..engine import Progress
+from ..engine import Progress, on_host
 from ..loop import ClosedLoop
 from ._plan import Plan
 from ._results import versions
@@ -37,6 +37,7 @@ def _timed(sweep: Sweep, rows: np.ndarray) -> tuple[float, np.ndarray]:
     return time.perf_counter() - began, report["outcome"]
 
 
+@on_host
 def bench(
     loop: ClosedLoop,
     starts: Any,

@@ -6,12 +6,11 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any, Unpack
 
-import jax.numpy as jnp
 import numpy as np
 import xarray as xr
 
 from .._errors import InputError, numbers, positive_number
-from ..engine import is_affine
+from ..engine import on_host
 from ..loop import ClosedLoop, Dynamics, Outcome, Trend, check_shape, unedited
 from ..loop import parameter as value_at
 from ._names import length_name
@@ -146,12 +145,6 @@ def _hopeless(runs: xr.Dataset, parameter: str, *, linear: bool) -> np.ndarray:
     return np.asarray(np.isin(outcomes, _LOST).any(axis=1) | (growing & telling))
 
 
-def _is_linear(loop: ClosedLoop) -> bool:
-    dynamics = Dynamics(loop, Dynamics.default_start(loop))
-    state = dynamics.initial()[0]._replace(controller=dynamics.initial_controller_state())
-    return is_affine(lambda state: dynamics.field(jnp.zeros(()), state, None), state)
-
-
 def _read(runs: xr.Dataset, parameter: str, *, linear: bool) -> Margin:
     """The first boundary in `runs`, which are in the order of the search."""
     values = np.r_[runs[parameter].values, np.nan]
@@ -218,6 +211,7 @@ class _Search:
 
 
 @unedited()
+@on_host
 def margin(
     loop: ClosedLoop,
     starts: Any,
@@ -268,7 +262,7 @@ def margin(
     plan = Plan(loop, starts, {**over, parameter: ends} if isinstance(over, Mapping) else over)
     others = {path: values for path, values in plan.over.items() if path != parameter}
 
-    linear = _is_linear(plan.loop)
+    linear = Dynamics(plan.loop, Dynamics.default_start(plan.loop)).is_linear
 
     def at(setting: dict[str, np.ndarray]) -> Margin:
         def run(values: np.ndarray, t1: float) -> xr.Dataset:

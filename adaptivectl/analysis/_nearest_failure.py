@@ -12,7 +12,7 @@ import xarray as xr
 from jax.flatten_util import ravel_pytree
 
 from .._errors import InputError, positive_number, whole_number
-from ..engine import Reason
+from ..engine import Reason, on_host
 from ..loop import ClosedLoop, Dynamics, Outcome, Trend, state_scales, unedited
 from ._plan import Plan, check_loop, column_for
 from ._simulate import Run, simulate
@@ -83,6 +83,7 @@ class NearestFailure:
 
 
 @unedited()
+@on_host
 def nearest_failure(
     loop: ClosedLoop,
     *,

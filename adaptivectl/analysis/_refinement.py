@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 
 from .._errors import InputError, whole_number
-from ..engine import Reason
+from ..engine import Reason, on_host
 from ..loop import ClosedLoop, Trend
 from ._plan import Plan
 from ._results import variables
@@ -23,6 +23,7 @@ _WORKING_BYTES_PER_CELL = 16
 Simulate = Callable[[np.ndarray], np.ndarray]
 
 
+@on_host
 def refined_region(
     loop: ClosedLoop,
     starts: Grid,

@@ -9,6 +9,7 @@ import numpy as np
 import xarray as xr
 
 from .._errors import InputError, positive_number, whole_number
+from ..engine import on_host
 from ..loop import ClosedLoop, Outcome, unedited
 from ._intervals import checked_confidence, interval, tally
 from ._memory import check_room
@@ -27,6 +28,7 @@ _LONGEST_FORECAST, _SCOUTING_GROWTH = 16, 4
 
 
 @unedited()
+@on_host
 def converged_share(
     loop: ClosedLoop,
     starts: Sampled,

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from .._errors import InputError, numbers
-from ..engine import Accuracy, Execution, Reason, halting, is_traced, solve
+from ..engine import Accuracy, Execution, Reason, interruptibly, is_traced, solve
 from ..loop import (
     ClosedLoop,
     Metric,
@@ -190,9 +190,14 @@ def simulate(
     times = len(ts) if np.iterable(ts) and isinstance(ts, Sized) else _SAVED_POINTS
     remedy = "Give fewer in `ts`. Metrics need none, and `stream` takes any number of runs."
     check_room(f"{times:,} saved times", _COPIES * times * sample_bytes(trial), remedy)
-    with halting(accuracy) as haltable:
-        solved = _solve_row(trial, haltable, row, _saved_times(ts, trial.t1), forward_mode)
-        report, samples = solved if is_traced(solved) else jax.block_until_ready(solved)
+    ts = _saved_times(ts, trial.t1)
+
+    def solved(accuracy: Accuracy) -> Any:
+        return _solve_row(trial, accuracy, row, ts, forward_mode)
+
+    # Under `jit` even a new array is traced, and the run takes place later.
+    staged = is_traced((trial, accuracy, row, ts, jnp.negative(0.0)))
+    report, samples = solved(accuracy) if staged else interruptibly(solved, accuracy)
     leaves, tree = jax.tree.flatten((trial, accuracy, row))
     arrays, rest = eqx.partition(tuple(leaves), eqx.is_array)
     verdict = (report[name] for name in VERDICT)

@@ -9,6 +9,7 @@ from typing import Any, Unpack
 import xarray as xr
 
 from .._errors import InputError, whole_number
+from ..engine import on_host
 from ..loop import ClosedLoop, Metric
 from ._chunks import (
     CHUNK_PATTERN,
@@ -33,6 +34,7 @@ _MOST_BYTES = 2**28
 _PARTIAL_PATTERN = f".{'[0-9a-f]' * 32}.partial"
 
 
+@on_host
 def stream(
     loop: ClosedLoop,
     starts: Any,

@@ -10,7 +10,7 @@ import diffrax
 import xarray as xr
 
 from .._errors import InputError, unknown
-from ..engine import Accuracy, Batch, Engine, Execution, Precision, Progress
+from ..engine import Accuracy, Batch, Engine, Execution, Precision, Progress, on_host
 from ..loop import ClosedLoop, Metric, TrialBatch, describe, loop_revision
 from ._memory import check_fits, metric_bytes
 from ._names import coordinate_name
@@ -124,6 +124,7 @@ class Sweep:
         return xr.Dataset(variables(report, plan.sizes), plan.coordinates(), self.record())
 
 
+@on_host
 def sweep(
     loop: ClosedLoop,
     starts: Any = None,

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ._delay import put_off
 from ._graph import Level, Node, needed
 from ._interleave import interleaved, latency
 
@@ -52,7 +53,7 @@ def segments(writes: list[Write], level: Level, length: int) -> list[Segment]:
     kept = {write.value for write in writes}
     nodes = needed(kept, level)[0]
     branches = _branches(nodes, kept)
-    order = _branches_together(_depth_first(nodes, kept), branches)
+    order = put_off(_branches_together(_depth_first(nodes, kept), branches), kept, branches)
     order = [node for node in _with_stores(order, writes, branches) if node.op != "result"]
     last_use = {arg: index for index, node in enumerate(order) for arg in node.args}
     change = np.zeros(len(order) + 2, int)

@@ -6,7 +6,8 @@ from ._curves import Quintic, largest_size, may_exceed
 from ._dependence import is_affine
 from ._diffrax import solve
 from ._gauge import resolution
-from ._halt import halting
+from ._halt import interruptibly
+from ._host import on_host
 from ._rounding import term_sizes
 from ._supervision import Accuracy, positive_scalar
 from ._switches import Watched
@@ -45,12 +46,13 @@ __all__ = [
     "frozen",
     "full_precision",
     "greater",
-    "halting",
+    "interruptibly",
     "is_affine",
     "is_traced",
     "largest_size",
     "lesser",
     "may_exceed",
+    "on_host",
     "positive_scalar",
     "postponed",
     "random_shares",

@@ -76,7 +76,8 @@ def _differentiable(problem: Any, chosen: Any, *, forward: bool, screened: bool)
 
 @eqx.filter_custom_jvp
 def _pushed(problem: Any, *, screened: bool) -> Solved:
-    return _solve(*problem, forward=True)
+    system, accuracy, ts = problem
+    return _solve(system, accuracy, ts, forward=True)
 
 
 @_pushed.def_jvp
@@ -252,7 +253,7 @@ class _Stepper(diffrax.AbstractAdaptiveSolver):
         dense_info = {"info": info, "memory": y0.memory, "end": end}
         return (
             end,
-            judged._replace(error=_STRICTNESS**2 * judged.error),
+            judged.times(_STRICTNESS**2),
             dense_info,
             solver_state,
             result,

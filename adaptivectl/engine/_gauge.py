@@ -15,7 +15,9 @@ from ._rounding import rounding_in
 from ._system import greater, lesser
 
 # In units of `rtol`: the share of its peak that a number may be off by, and that of its motion.
-_PEAK_SHARE, _MOTION_SHARE = 0.01, 100.0
+_PEAK_SHARE, _MOTION_SHARE = 0.01, 500.0
+# The cap swings with each number's phase, so steps aim well below it, and are seldom rejected.
+_AIM_BELOW_CAP = 3.0
 _LOOSEST_MOTION_SHARE = 0.01
 # The floor is set this far above an error that rounding explains, so that steps can grow again.
 _HEADROOM, _TROUBLING = 32.0, 0.1
@@ -89,16 +91,22 @@ class Gauge(NamedTuple):
         """The change in each number that could be rounding alone."""
         return self.floor + resolution(y.dtype) * abs(y)
 
-    def mean_square(self, tolerances: Tolerances, stride: Stride) -> Array:
-        """The squared size of the step's error, in what is allowed."""
-        return mean_square(stride.error / self._allowed(tolerances, stride))
+    def weigh(self, tolerances: Tolerances, stride: Stride) -> tuple[Array, Array]:
+        """The step's mean square error, in what is allowed and in what to aim for."""
+        allowed, capped = self._allowed(tolerances, stride)
+        squares = (stride.error / allowed) ** 2
+        error = squares.sum()
+        aim = error + (_AIM_BELOW_CAP**2 - 1) * jnp.where(capped, squares, 0).sum()
+        return error * (1 / allowed.size), aim * (1 / allowed.size)
 
-    def _allowed(self, tolerances: Tolerances, stride: Stride) -> Array:
+    def _allowed(self, tolerances: Tolerances, stride: Stride) -> tuple[Array, Array]:
+        """The error allowed in each number, and whether the cap sets it."""
         size = greater(abs(stride.y0), abs(stride.y1))
         allowed = tolerances.rtol * size + tolerances.absolute(self.peak)
         share = jnp.where(stride.rough, 1 / jnp.finfo(size.dtype).eps, tolerances.motion_share)
         cap = share * stride.motion + resolution(size.dtype) * size
-        return jnp.where(tolerances.fed_back, lesser(allowed, cap), allowed) + self.floor
+        capped = tolerances.fed_back & (cap < allowed)
+        return jnp.where(capped, cap, allowed) + self.floor, capped
 
     def with_rounding(
         self,
@@ -117,7 +125,7 @@ class Gauge(NamedTuple):
         error = abs(stride.error)
         noise = abs(response(rounding_in(field, t, stride.y0, self.doubt, error.sum())))
         leaves_zero = brief & (self.peak == 0) & (stride.y0 == 0) & (error < jnp.inf)
-        troubles = error > _TROUBLING * self._allowed(tolerances, stride)
+        troubles = error > _TROUBLING * self._allowed(tolerances, stride)[0]
         floor = jnp.where(
             troubles & ((error <= noise) | leaves_zero), _HEADROOM * error, self.floor
         )

@@ -2,15 +2,31 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
-from typing import Any
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
 from ._supervision import Accuracy
 
+Result = TypeVar("Result")
+
 _CELLS = _ALIGNMENT = 64
+_POLL_SECONDS = 0.1
+# What a caller may have set for its own thread alone.
+_SETTINGS: dict[str, Any] = {
+    name: getattr(jax, name)
+    for name in (
+        "enable_x64",
+        "default_device",
+        "default_matmul_precision",
+        "disable_jit",
+        "debug_nans",
+    )
+}
 
 
 class Halt:
@@ -27,12 +43,30 @@ class Halt:
         self._cells[:] = 1
 
 
-@contextlib.contextmanager
-def halting(accuracy: Accuracy, device: Any = None) -> Iterator[Accuracy]:
-    """`accuracy`, for solves that must end if this block is left by an interrupt or an error."""
-    halt = Halt()
+def interruptibly(
+    work: Callable[[Accuracy], Result], accuracy: Accuracy, device: Any = None
+) -> Result:
+    """`work(accuracy)`, on another thread, since Python hears of Ctrl-C only on the main one and
+    XLA may keep the thread that calls it.
+    """
+    halt, outcome = Halt(), Future[Result]()
+    settings = [setting(getattr(jax.config, f"jax_{name}")) for name, setting in _SETTINGS.items()]
+
+    def run() -> None:
+        try:
+            with contextlib.ExitStack() as stack:
+                for setting in settings:
+                    stack.enter_context(setting)
+                haltable = dataclasses.replace(accuracy, halt=halt.on(device))
+                outcome.set_result(jax.block_until_ready(work(haltable)))
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    thread = threading.Thread(target=run)
     try:
-        yield dataclasses.replace(accuracy, halt=halt.on(device))
-    except BaseException:
+        thread.start()
+        while thread.is_alive():
+            thread.join(_POLL_SECONDS)
+    finally:
         halt.set()
-        raise
+    return outcome.result()

@@ -144,7 +144,9 @@ class Lanes(eqx.Module):
             absolute = tolerances.absolute(greater(peaks, new.point.gauge.peak))
             allowed = tolerances.rtol * size + absolute + old.point.gauge.floor
             drift = jax.vmap(mean_square)(drift / allowed).max()
-            marks = marks._replace(error=jnp.maximum(marks.error, drift))
+            marks = marks._replace(
+                error=jnp.maximum(marks.error, drift), aim=jnp.maximum(marks.aim, drift)
+            )
 
         tried, accepted = new.t - old.t, lane.watch.accepts(marks)
         position, tangents, peaks = choose(accepted, (new, tangents, peaks), lane[:3])

@@ -116,18 +116,17 @@ class Leg(NamedTuple):
         tolerances = leg.tolerances(accuracy, y0)
 
         def marks(gauge: Gauge) -> Marks:
-            error = gauge.mean_square(tolerances, stride)
-            error *= jnp.where(sight.jumped, _JUMP_UNDERRATED**2, 1).astype(error.dtype)
-            # Time cannot place a jump any more closely than this.
-            error = jnp.where(sight.jumped & brief & (error < jnp.inf), 0, error)
-            strict = gauge.mean_square(tolerances, stride._replace(rough=jnp.bool_(False)))
+            error, aim = gauge.weigh(tolerances, stride)
+            strict, _ = gauge.weigh(tolerances, stride._replace(rough=jnp.bool_(False)))
             jumps = jnp.asarray(sight.jumped | surfaces.is_opaque, error.dtype)
-            return Marks(error, sight.crowding, jnp.where(sight.near, strict, 0), jumps)
+            # Time cannot place a jump any more closely than a brief step does.
+            across = jnp.where(brief, 0, _JUMP_UNDERRATED**2).astype(error.dtype)
+            found = Marks(error, aim, sight.crowding, jnp.where(sight.near, strict, 0), jumps)
+            return choose(sight.jumped, found.times(across), found)
 
         def raised() -> tuple[Array, ...]:
-            return gauge.with_rounding(tolerances, stride, leg.field, t0, attempt.response, brief)[
-                1:
-            ]
+            found = gauge.with_rounding(tolerances, stride, leg.field, t0, attempt.response, brief)
+            return found[1:]
 
         # A switch is cause enough for an error, and must not be taken for rounding.
         wanted = doubted & (marks(gauge).error > 1) & (brief | ~sight.crossed)
@@ -148,13 +147,13 @@ class Leg(NamedTuple):
             (t0 + (t1 - t0) * (2 / 3), self.unravel(y1 - late * (1 / 3))),
         )
         gauge = point.gauge.after(*frozen((y0, y1)))
-        sizes = Sizes(self.unravel(gauge.peak), self.unravel(gauge.blur(frozen(y1))))
+        sizes = Sizes(self.unravel(point.gauge.peak), self.unravel(gauge.blur(frozen(y1))))
         tally = self.system.observe(point.tally, Span(t0, t1, at, self.memory, handles, sizes))
 
         if self.differentiated:
             y1 = across_jump(self.plain_field, path(0.0), path(1.0))
         parts = (jnp.floor(frozen(t * (1 / (LONGEST_STEP * self.system.t1)))) for t in (t0, t1))
-        y1 = gauge.unsettled(y0, y1, jnp.not_equal(*parts))
+        y1 = point.gauge.unsettled(y0, y1, jnp.not_equal(*parts))
         if not self.system.has_breaks:
             return Point(y1, self.memory, tally, gauge)
         y, memory = self.system.cross_break(t1, self.unravel(y1), self.memory)

@@ -86,14 +86,19 @@ class Accuracy(eqx.Module):
 
 class Marks(NamedTuple):
     """How a step did. It passes if neither its mean square `error` nor its `crowding`, its length
-    over the longest that hides nothing, is above 1. `roughness` is its error near a switch, with
+    over the longest that hides nothing, is above 1. `aim` is the error that the next step is
+    chosen by. `roughness` is its error near a switch, with
     no allowance made for that. `jumps` is 1 if it may have crossed a jump.
     """
 
     error: Array
+    aim: Array
     crowding: Array
     roughness: Array
     jumps: Array
+
+    def times(self, factor: Array | float) -> "Marks":
+        return self._replace(error=factor * self.error, aim=factor * self.aim)
 
 
 class Watch(NamedTuple):
@@ -142,8 +147,8 @@ class Watch(NamedTuple):
         **Arguments:** `t`, the time reached; `tried`, the step's length; `order`, that of its
         error; `verdict`, the system's own check of an accepted step.
         """
-        error, _, roughness, jumps = marks
-        log_error = _rough_log2(greater(1e-12, error))  # NaN gives a large number
+        error, aim, _, roughness, jumps = marks
+        log_error = _rough_log2(greater(1e-12, aim))  # NaN gives a large number
         per_order = 0.5 / order  # a half, because the error is squared
         exponent = jnp.where(
             error <= 1,

@@ -21,10 +21,11 @@ from .._errors import InputError
 from ..compiler import subroutine
 from ._crossing import between, flips, jump_levels
 from ._dependence import Trait, traits_of
+from ._gauge import resolution
 from ._guard import random_direction
 from ._lookout import HIGHEST_STAIR
 from ._surfaces import Kind, Surfaces
-from ._system import Ending, Reason, Span, System, Wrapper, choose, lesser
+from ._system import Ending, Reason, Span, System, Wrapper, choose, lesser, random_shares
 
 _REMEDY = (
     "crosses a switch that its derivative cannot follow: a quantiser's step, a jump in a sampled "
@@ -77,19 +78,25 @@ class _Probe(NamedTuple):
     slope: Array
 
 
-def _bisect(along: Callable[[Array], PyTree], like: Array) -> tuple[Array, list[Array]]:
-    """The size of each element's jump between the fractions 0 and 1, and its two sides."""
-    noise = np.sqrt(jnp.finfo(like.dtype).eps).item()
+def _bisect(along: Callable[[Array, Array], PyTree], like: Array) -> tuple[Array, list[Array]]:
+    """The size of each element's jump between the fractions 0 and 1, and its two sides.
+
+    `along` takes a fraction, and a share by which to change the state there.
+    """
+    noise, zero = np.sqrt(jnp.finfo(like.dtype).eps).item(), jnp.zeros_like(like)
 
     @subroutine
+    def pushed(fraction: Array, *direction: Array) -> tuple[Array, Array]:
+        return jax.jvp(lambda *at: ravel_pytree(along(*at))[0], (fraction, zero), direction)
+
     def evaluate(fraction: Array, weights: Array) -> tuple[Array, _Probe]:
-        flat = jax.jvp(lambda f: ravel_pytree(along(f))[0], (fraction,), (jnp.ones_like(like),))
+        flat = pushed(fraction, zero + 1, zero)
         terms = (weights * each for each in flat)
         sums = (jnp.where(jnp.isfinite(each), each, 0).sum() for each in terms)
         return flat[0], _Probe(fraction, *sums)
 
     ends = jnp.full_like(like, _FIRST_FRACTION), jnp.ones_like(like)
-    ones = jnp.ones_like(jax.eval_shape(lambda: ravel_pytree(along(like))[0]))
+    ones = jnp.ones_like(jax.eval_shape(lambda: ravel_pytree(along(like, zero))[0]))
     size = sum(jnp.abs(evaluate(end, ones)[0]) for end in ends)
     weights = random_direction(ones) / jnp.where(size > 0, size, jnp.inf)
 
@@ -109,18 +116,25 @@ def _bisect(along: Callable[[Array], PyTree], like: Array) -> tuple[Array, list[
     wide = jax.lax.fori_loop(0, _HALVINGS, halve, tuple(evaluate(f, weights)[1] for f in ends))
     narrow = jax.lax.fori_loop(0, _LAST_HALVINGS, halve, wide)
     left = change(narrow)
-    jumps = jnp.where((left > change(wide) / 2) & (left > noise * size), left, 0)
+    shaken = (pushed(side.fraction, zero, zero + resolution(like.dtype))[1] for side in narrow)
+    rounding = noise * size + sum(jnp.where(jnp.isfinite(v), abs(v), 0) for v in shaken)
+    jumps = jnp.where((left > change(wide) / 2) & (left > rounding), left, 0)
     return jumps, [side.fraction for side in narrow]
 
 
-def _fine_stairs(function: Callable[[Array], PyTree], like: Array) -> Array:
-    """Whether `function` of a fraction climbs stairs that are too fine for bisection to find."""
+def _fine_stairs(along: Callable[[Array, Array], PyTree], like: Array) -> Array:
+    """Whether `along` climbs stairs that are too fine for bisection to find."""
     zero, one = jnp.zeros_like(like), jnp.ones_like(like)
-    surfaces = Surfaces(lambda fraction, _: ravel_pytree(function(fraction))[0], zero, zero)
+    surfaces = Surfaces(lambda fraction, _: ravel_pytree(along(fraction, zero))[0], zero, zero)
     if Kind.STAIRS not in surfaces.sources:
         return jnp.bool_(False)
     first, last = (surfaces.by_kind(fraction, zero)[Kind.STAIRS] for fraction in (zero, one))
     return ((abs(first) > HIGHEST_STAIR) & (abs(last - first) > 1)).any()
+
+
+def _changed(tree: PyTree, share: Array) -> PyTree:
+    random = np.random.default_rng(0)
+    return jax.tree.map(lambda v: v + v * (share * random_shares(random, v)), tree)
 
 
 def _nudge(like: Array) -> float:
@@ -205,8 +219,8 @@ class Watched(Wrapper):
     def _jumps_within(self, span: Span) -> Array:
         path = functools.partial(between, span.at(0.0), span.at(1.0))
 
-        def rate(fraction: Array) -> PyTree:
-            t, y = path(fraction)
+        def rate(fraction: Array, share: Array) -> PyTree:
+            t, y = _changed(path(fraction), share)
             return self.system.field(t, y, span.memory)
 
         jumps, (low, high) = _bisect(rate, span.t1)
@@ -250,8 +264,8 @@ class Watched(Wrapper):
         leaves = jax.tree.leaves(span.memory)
         tree = jax.tree.structure(span.memory)
 
-        def following(fraction: Array) -> PyTree:
-            y, moving = between(then, now, fraction)
+        def following(fraction: Array, share: Array) -> PyTree:
+            y, moving = _changed(between(then, now, fraction), share)
             memory = jax.tree.unflatten(tree, eqx.combine(moving, leaves))
             rate = self.system.field(span.at(1.0)[0], y, memory)
             return rate, self.system.cross_break(span.t1, y, memory)

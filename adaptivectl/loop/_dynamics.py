@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from .._errors import InputError
-from ..engine import choose
+from ..engine import choose, is_affine
 from ._angles import short_way, with_angles
 from ._controller import Action, as_state, shaped_like
 from ._part import check_shape
@@ -74,6 +74,13 @@ class Dynamics(NamedTuple):
     @property
     def is_sampled(self) -> bool:
         return self.loop.hardware.sample_time is not None
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether the rates, with the law run continuously, are affine in the state."""
+        state = self.initial()[0]._replace(controller=self.initial_controller_state())
+        t = jnp.zeros_like(self.start, shape=())
+        return is_affine(lambda state: self.field(t, state, None), state)
 
     def initial_controller_state(self) -> PyTree:
         if self.loop.controller is None:

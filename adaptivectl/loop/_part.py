@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._errors import InputError, numbers
-from ..engine import is_traced
+from ..engine import is_traced, on_host
 from ._annotations import (
     Meaning,
     NonNegative,
@@ -92,6 +92,7 @@ def _is_quantity(value: Any, declared: Meaning) -> bool:
     return whole and (declared.floats or not (eqx.is_array(value) or declared.whole))
 
 
+@on_host
 def checked_array(label: str, kind: str | None, value: Any) -> jax.Array:
     """`value` as a floating array, refused if it is not of the declared kind."""
     array = numbers(label, value, finite=kind is not None)

@@ -17,8 +17,8 @@ from ..engine import (
     choose_lazily,
     frozen,
     greater,
-    is_affine,
     largest_size,
+    lesser,
     may_exceed,
     random_shares,
     resolution,
@@ -33,6 +33,8 @@ from ._snapshot import Snapshot
 _CONVERGED_SHARE = 1e-3
 # The error must be this many times its blur to be told from zero.
 _CLEAR_OF_BLUR = 30.0
+# How far past its outline the error may go within a step.
+_BEYOND_OUTLINE = 1.1
 # A longer array in a controller's state, such as a layer of weights, is followed by its largest.
 _MOST_FOLLOWED_APART = 8
 
@@ -61,8 +63,11 @@ class _Band(NamedTuple):
     weight: Array
 
     @classmethod
-    def of(cls, scale: Array, blur: Array | float) -> "_Band":
-        return cls(scale, 1 / (_CONVERGED_SHARE * scale + blur + 1 / _vast(scale) ** 1.4))
+    def of(cls, scale: Array, blur: Array) -> "_Band":
+        return cls(
+            scale,
+            1 / (_CONVERGED_SHARE * scale + _CLEAR_OF_BLUR * abs(blur) + 1 / _vast(scale) ** 1.4),
+        )
 
 
 class Record(NamedTuple):
@@ -95,23 +100,22 @@ class Verdict(NamedTuple):
             moved = self.view(now.t, jax.tree.map(jnp.add, state, scales), held)
             scale = greater(abs(error), abs(_error(moved) - error))
         course = Course.start(error, self._inner(now, jax.tree.map(abs, frozen(state))), self.t1)
-        pace = Pace.start(now.t) if self.escape is None and not self._is_linear(state) else None
+        # A stable linear loop can grow as a power of time for as long as it likes.
+        pace = Pace.start(now.t) if self.escape is None and not self.dynamics.is_linear else None
+        rounding = jax.tree.map(lambda v: resolution(v.dtype) * abs(frozen(v)), state)
+        band = _Band.of(
+            abs(scale), _error(self.view(now.t, blurred(state, rounding), held)) - error
+        )
         crossing = Crossing.none(now.t, now.t)
         return Record(
             now.t,
             crossing,
             self._margins(now),
             now.t,
-            _Band.of(abs(scale), 0),
+            band,
             frozen(course),
             pace,
         )
-
-    def _is_linear(self, state: State) -> bool:
-        """A stable linear loop can grow as a power of time for as long as it likes."""
-        state = state._replace(controller=self.dynamics.initial_controller_state())
-        t = jnp.zeros_like(self.t1)
-        return is_affine(lambda state: self.dynamics.field(t, state, None), state)
 
     def after(
         self,
@@ -130,17 +134,19 @@ class Verdict(NamedTuple):
         step = Interval(*frozen((step.t0, step.t1)), step.at)
         t1, outline = frozen(self.t1), [step.at(0.0), *handles, step.at(1.0)]
         errors = list(map(_error, outline))
-        band = self._widened(record.band, errors, outline[-1], blurred)
-        weight = record.band.weight
+        hull = functools.reduce(greater, map(abs, errors))
+        # An error that is still rising is outside its band anyway, which can wait for the top.
+        top = hull if may_jump else jnp.where(hull > abs(errors[-1]), hull, 0)
+        band = self._widened(record.band, errors, top, outline[-1], blurred)
 
         def excess(error: Array) -> Array:
             if self.tolerance is None:
-                return _square(error * weight) - 1
+                return _square(error * record.band.weight) - 1
             return _square(error) - frozen(self.tolerance) ** 2
 
-        excesses, squares = list(map(excess, errors)), list(map(_square, errors))
-        inside, is_late = excesses[-1] <= 0, step.t1 > LAST * t1
-        near = (inside & may_exceed(excesses, 0.0)) | (is_late & may_exceed(squares, record.late))
+        inside, is_late = excess(errors[-1]) <= 0, step.t1 > LAST * t1
+        near = inside & (excess(_BEYOND_OUTLINE * hull) > 0)
+        near |= is_late & (_square(hull) > record.late)
         curve = Quintic.through(lambda fraction: excess(_error(step.at(fraction))))
         crossing, margin = record.crossing.keep_last(curve, step), record.least_margin
         if margin.size:
@@ -149,20 +155,25 @@ class Verdict(NamedTuple):
         square = Quintic.through(lambda fraction: _square(_error(step.at(fraction))))
         begins = greater((LAST * t1 - step.t0) / (step.t1 - step.t0), 0.0)
         late = greater(square(begins), square(greater(square.crest(), begins)))
-        late = jnp.where(is_late, greater(greater(late, squares[-1]), record.late), record.late)
+        late = jnp.where(
+            is_late, greater(greater(late, _square(errors[-1])), record.late), record.late
+        )
         found = choose_lazily(near, (crossing, margin, late), record[1:4])
 
         inner = self._inner(outline[-1], peaks)
         course = record.course.after(step, t1, errors[0], errors[-1], inner, may_jump=may_jump)
-        pace = record.pace and record.pace.after(step.t1, record.band.scale)
+        pace = record.pace and record.pace.after(step.t1, greater(hull, record.band.scale))
         return Record(jnp.where(inside, record.last_outside, step.t1), *found, band, course, pace)
 
-    def _widened(self, band: _Band, errors: list[Array], now: Snapshot, blurred: Snapshot) -> _Band:
+    def _widened(
+        self, band: _Band, errors: list[Array], top: Array, now: Snapshot, blurred: Snapshot
+    ) -> _Band:
         swing = list(map(abs, self._swing(now)))
-        hull = functools.reduce(greater, [*map(abs, errors), *swing])
         scale = functools.reduce(greater, [*swing, largest_size(errors), band.scale])
-        widened = _Band.of(scale, _CLEAR_OF_BLUR * abs(_error(blurred) - errors[-1]))
-        return choose_lazily((hull > band.scale).any(), widened, band)
+        widened = _Band.of(scale, _error(blurred) - errors[-1])
+        return choose_lazily(
+            (functools.reduce(greater, [top, *swing]) > band.scale).any(), widened, band
+        )
 
     def _swing(self, now: Snapshot) -> list[Array]:
         """How far the reference has moved, which is a scale for an error that is taken from it."""
@@ -208,36 +219,40 @@ class Verdict(NamedTuple):
         t, state, held = last = frozen(last)
         t1, course, now = frozen(self.t1), record.course, frozen(self.view(*last))
         error, began = _error(now), frozen(self.view(jnp.zeros_like(t), *first))
-        blur = jnp.zeros_like(error)
+        scale, blur = greater(course.now.size, record.band.scale), jnp.zeros_like(error)
         for seed in range(2):  # so that changes which cancel in one do not in both
             moved = _error(self.view(t, blurred(state, sizes.blur, seed), held))
             blur = greater(abs(moved - error), blur)
         clear = course.now.size > _CLEAR_OF_BLUR * blur
         # A constant such as sin(pi) leaves an offset that is rounding, though it is smooth.
-        resting = (
-            clear & course.resting & (course.now.size > resolution(t.dtype) * record.band.scale)
-        )
+        resting = clear & course.resting & (course.now.size > resolution(t.dtype) * scale)
         hardware = self.dynamics.loop.hardware
         noisy = hardware.noise is not None or hardware.quantisation is not None
         growing = clear & course.growing(error, noisy=noisy)
+        inner = self._inner(now, sizes.peak)
         swelling, runaway = course.inner_growth(
-            self._inner(began, jax.tree.map(abs, frozen(first[0]))), self._inner(now, sizes.peak)
+            self._inner(began, jax.tree.map(abs, frozen(first[0]))), inner
         )
+        vast = ~(inner < _vast(inner)).all()
+        swelling, runaway = swelling | vast, runaway | vast
 
         settled = greater(record.last_outside, record.crossing.last_time())
         converged, band = settled <= LAST * t1, self.tolerance
         if band is None:
+            # Rounding may have come to light since the band was set.
+            converged |= ~clear.any()
+            settled = lesser(settled, LAST * t1)
             converged &= ~(growing | resting).any() & ~swelling
-            band = _CONVERGED_SHARE * record.band.scale
+            band = _CONVERGED_SHARE * scale
         outside = clear & ((course.now.size > band / np.sqrt(error.size)) | resting)
         doubtful = jnp.where(outside.any() & ~converged, outside, clear)
         trend = course.trend(jnp.append(growing & ~converged, swelling & ~converged), doubtful)
         trend = jnp.where(reason == Reason.NONE, trend, Trend.NONE)
 
         if self.escape is None:
-            unbounded = runaway | course.grows_exponentially(_error(began), record.band.scale)
+            unbounded = runaway | course.grows_exponentially(_error(began), scale)
             if record.pace is not None:
-                unbounded |= course.grows_as_a_power(_error(began), record.band.scale)
+                unbounded |= course.grows_as_a_power(_error(began), scale)
             unbounded = jnp.where(reason == Reason.NONE, unbounded, _blew_up(now, state, rate))
             reason = jnp.where(unbounded & (reason != Reason.LIMIT), Reason.ESCAPED, reason)
         outcome = jnp.where(converged, Outcome.CONVERGED, Outcome.UNDECIDED)

@@ -7,11 +7,13 @@ from typing import Any, Unpack
 import numpy as np
 
 from ..analysis import Options
+from ..engine import on_host
 from ..loop import ClosedLoop, Metric
 from ._paths import plan_for
 from ._sensitivities import Mode, Sensitivities, checked_metric
 
 
+@on_host
 def gradient(
     loop: ClosedLoop,
     starts: Any = None,

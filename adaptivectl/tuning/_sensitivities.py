@@ -21,7 +21,7 @@ from ..engine import (
     Reason,
     Watched,
     full_precision,
-    halting,
+    interruptibly,
     postponed,
     timing_leaves,
 )
@@ -158,7 +158,7 @@ class Sensitivities:
 
         trial, accuracy = jax.tree.map(cast, (self.sweep.trial, self.sweep.accuracy))
 
-        def piece(first: int) -> PyTree:
+        def piece(accuracy: Accuracy, first: int) -> PyTree:
             block = cast(rows(first, min(first + size, count)))
             padded: Any = np.resize(block, (size, block.shape[1]))
             with (
@@ -166,16 +166,23 @@ class Sensitivities:
                 jax.default_device(execution.devices()[0]),
                 full_precision(execution.device),
             ):
-                results = jax.block_until_ready(_pull_back(trial, accuracy, padded, self._wrt))
+                results = _pull_back(trial, accuracy, padded, self._wrt)
             return jax.tree.map(lambda values: np.asarray(values)[: len(block)], results)
 
-        pool = ThreadPoolExecutor(execution.thread_count)
-        with pool, halting(accuracy, execution.devices()[0]) as accuracy:
-            pieces = [piece(0)]  # compiles, before the threads could each do so
-            for result in pool.map(piece, range(size, count, size)):
-                pieces.append(result)
-                if progress is not None:
-                    progress(min(len(pieces) * size, count), count)
+        def whole(accuracy: Accuracy) -> list[PyTree]:
+            pieces = [piece(accuracy, 0)]  # compiles, before the threads could each do so
+            with ThreadPoolExecutor(execution.thread_count) as pool:
+                for result in pool.map(
+                    functools.partial(piece, accuracy), range(size, count, size)
+                ):
+                    pieces.append(result)
+                    if np.asarray(accuracy.halt).any():
+                        break
+                    if progress is not None:
+                        progress(min(len(pieces) * size, count), count)
+            return pieces
+
+        pieces = interruptibly(whole, accuracy, execution.devices()[0])
         return jax.tree.map(lambda *parts: np.concatenate(parts), *pieces)
 
 

@@ -8,6 +8,7 @@ import xarray as xr
 
 from .._errors import InputError, whole_number
 from ..analysis import as_starts, check_loop
+from ..engine import on_host
 from ..loop import ClosedLoop, Metric, unedited
 from ._judging import Judge
 from ._problem import Goal
@@ -20,6 +21,7 @@ _SIZING_ITERATIONS = 8
 
 
 @unedited()
+@on_host
 def trade_off(
     loop: ClosedLoop,
     starts: Any = None,

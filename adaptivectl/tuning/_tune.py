@@ -8,6 +8,7 @@ import xarray as xr
 
 from .._errors import InputError, unknown, whole_number
 from ..analysis import Options, as_starts, telling_format
+from ..engine import on_host
 from ..loop import ClosedLoop, Metric, unedited
 from ._judging import Judge
 from ._paths import check_apart, listed, plan_for
@@ -24,6 +25,7 @@ _ERROR_GROWTH = 10
 
 
 @unedited()
+@on_host
 def tune(
     loop: ClosedLoop,
     starts: Any = None,

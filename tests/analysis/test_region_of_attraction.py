@@ -331,3 +331,9 @@ def test_fast_smooth_ripple_is_not_taken_for_chattering():
     roa = ac.region_of_attraction(loop, [1], t1=800)
     assert roa["reason"].item() == Reason.NONE
     assert roa["steps"].item() > 200_000
+
+
+@pytest.mark.parametrize("solver", [diffrax.KenCarp4(), diffrax.Sil3()])
+def test_a_solver_for_split_equations_is_refused_by_name(solver):
+    with pytest.raises(ac.InputError, match=f"solver is {type(solver).__name__}"):
+        ac.sweep(ac.ClosedLoop(Lag()), [1], t1=1, solver=solver)

@@ -134,6 +134,16 @@ def test_a_cost_that_counts_time_past_a_threshold_is_right():
     np.testing.assert_allclose([time, slopes["plant.pole"]], [np.log(2), -np.log(2)], rtol=1e-5)
 
 
+def test_a_continuous_where_in_a_cost_is_no_jump():
+    excess = ac.metrics.integral(lambda now: jnp.where(now["x"] > 300, now["x"] - 300, 0))
+    cost = excess + 0 * ac.metrics.peak("x")
+    loop = ac.ClosedLoop(Lag(), disturbance=299.99)
+    _, slopes = ac.gradient(
+        loop, 300 + np.arange(1, 33) / 8, t1=20, cost=cost, wrt="x", per_start=True
+    )
+    np.testing.assert_allclose(slopes["x"], 1 - 0.01 / (0.01 + np.arange(1, 33) / 8), rtol=1e-4)
+
+
 def test_known_jumps_and_sampled_kinks_are_right():
     hardware = ac.Hardware(0.1, delay=0.23, noise=0.01, dead_zone=0.05, saturation=0.5, lag=0.1)
     loop = ac.ClosedLoop(
