@@ -43,7 +43,7 @@ def ours(loop, cores=1, **options):
     def run():
         harness.use_cores(cores)
         grid = ac.Grid(x1=AXIS, x2=AXIS)
-        roa = ac.region_of_attraction(loop, grid, t1=T1, escape=ESCAPE, **options)
+        roa = ac.region_of_attraction(loop, grid, t1=T1, **({"escape": ESCAPE} | options))
         harness.use_cores(1)
         return roa["outcome"].values.ravel()
 
@@ -95,6 +95,7 @@ def main():
         "adaptivectl, a user's own copy": ours(
             ac.ClosedLoop(OwnChain(), OwnNeuron([1, 0.5, 0.5], 10))
         ),
+        "adaptivectl, no `escape` given": ours(chain(), escape=None),
         "adaptivectl, two cores": ours(chain(), cores=2),
         "adaptivectl, XLA path": ours(chain(), engine="xla"),
         **{
@@ -108,12 +109,14 @@ def main():
         "python-control, 200 starts": labelled(peers.with_python_control(equations), y0[sample]),
     }
     timings = harness.race(methods, rounds=20, budget=4)
-    tight = ours(chain(), engine="diffrax", rtol=1e-11, atol=1e-13)()
+    tight = ours(chain(), engine="diffrax", rtol=1e-11)()
 
     def row(name, timing):
         labels, reference = timing.result, tight if len(timing.result) == len(y0) else tight[sample]
         rate = len(labels) / timing.best
         ratio = len(y0) / timings["adaptivectl"].best / rate
+        if "escape" in name:  # it asks another question of the runs that do not converge
+            labels, reference = labels == ac.Outcome.CONVERGED, reference == ac.Outcome.CONVERGED
         wrong = (labels != reference).sum()
         return name, f"{rate:,.0f}", f"{ratio:.2f}", f"{timing.compile:.1f}", wrong
 

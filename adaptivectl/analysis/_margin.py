@@ -11,7 +11,7 @@ import xarray as xr
 
 from .._errors import InputError, numbers, positive_number
 from ..engine import on_host
-from ..loop import ClosedLoop, Dynamics, Outcome, Trend, check_shape, unedited
+from ..loop import ClosedLoop, Dynamics, Outcome, Trend, check_shape, revision, unedited
 from ..loop import parameter as value_at
 from ._names import length_name
 from ._plan import Plan, check_loop
@@ -262,7 +262,7 @@ def margin(
     plan = Plan(loop, starts, {**over, parameter: ends} if isinstance(over, Mapping) else over)
     others = {path: values for path, values in plan.over.items() if path != parameter}
 
-    linear = Dynamics(plan.loop, Dynamics.default_start(plan.loop)).is_linear
+    linear = Dynamics(plan.loop, np.zeros(len(loop.plant.state_names)), revision(loop)).is_linear
 
     def at(setting: dict[str, np.ndarray]) -> Margin:
         def run(values: np.ndarray, t1: float) -> xr.Dataset:

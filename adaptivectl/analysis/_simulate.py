@@ -195,9 +195,7 @@ def simulate(
     def solved(accuracy: Accuracy) -> Any:
         return _solve_row(trial, accuracy, row, ts, forward_mode)
 
-    # Under `jit` even a new array is traced, and the run takes place later.
-    staged = is_traced((trial, accuracy, row, ts, jnp.negative(0.0)))
-    report, samples = solved(accuracy) if staged else interruptibly(solved, accuracy)
+    report, samples = interruptibly(solved, accuracy)
     leaves, tree = jax.tree.flatten((trial, accuracy, row))
     arrays, rest = eqx.partition(tuple(leaves), eqx.is_array)
     verdict = (report[name] for name in VERDICT)

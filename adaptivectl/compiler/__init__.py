@@ -3,7 +3,7 @@
 from ._cache import cache_compiled_code
 from ._graph import Unsupported
 from ._kernel import Iteration, Kernel
-from ._lowering import subroutine
+from ._lowering import scan_layout, subroutine
 from ._sparsity import as_derivative, sparse
 
 __all__ = [
@@ -12,6 +12,7 @@ __all__ = [
     "Unsupported",
     "as_derivative",
     "cache_compiled_code",
+    "scan_layout",
     "sparse",
     "subroutine",
 ]

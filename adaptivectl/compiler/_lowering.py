@@ -51,6 +51,16 @@ def subroutine(function: Callable[..., Any]) -> Callable[..., Any]:
     return jax.jit(named)
 
 
+def scan_layout(body: Any, inputs: Sequence[Any], outputs: Sequence[Any]) -> tuple[int, int]:
+    """How many of a scan's inputs are fixed, and how many after those are carried.
+
+    The rest are scanned, and have one more axis than the body's.
+    """
+    scanned = sum(x.ndim > v.aval.ndim for x, v in zip(inputs, body.jaxpr.invars, strict=True))
+    carried = sum(x.ndim == v.aval.ndim for x, v in zip(outputs, body.jaxpr.outvars, strict=True))
+    return len(inputs) - scanned - carried, carried
+
+
 class Lowering:
     """Evaluates jaxprs on arrays of nodes, all in one graph."""
 
@@ -174,13 +184,7 @@ class Lowering:
         body, length = equation.params["jaxpr"], equation.params["length"]
         if not 0 < length <= _LONGEST_SCAN:
             raise Unsupported(f"a scan of {length:,} steps")
-        # Scanned values are those with one more axis than the body's; the carry comes before.
-        inner = body.jaxpr
-        scanned = sum(x.ndim > v.aval.ndim for x, v in zip(args, inner.invars, strict=True))
-        carried = sum(
-            a.aval.ndim == b.aval.ndim for a, b in zip(equation.outvars, inner.outvars, strict=True)
-        )
-        fixed = len(args) - scanned - carried
+        fixed, carried = scan_layout(body, args, [v.aval for v in equation.outvars])
         carry, outputs = args[fixed : fixed + carried], {}
         for index in range(length)[:: -1 if equation.params["reverse"] else 1]:
             slices = [x[index, ...] for x in args[fixed + carried :]]

@@ -20,6 +20,7 @@ Field = Callable[[Array, Array], Array]
 _SECANT_STEPS = 3
 # The two sides are read this far from the surface, as a share of the step.
 _CLEARANCE = 1e-5
+_STEEPER_BY = 4.0
 
 
 @jax.custom_jvp
@@ -80,6 +81,9 @@ def across_jump(field: Field, start: tuple[Array, Array], end: tuple[Array, Arra
     before, after = (frozen(levels(*point)) for point in frozen((start, end)))
     crossed = flips(before, after)
 
+    def along(fraction: Array) -> Array:
+        return field(*chord(fraction))
+
     def correction() -> Array:
         first = crossed & (jnp.cumsum(crossed) == 1)  # any others are the same surface
 
@@ -87,9 +91,14 @@ def across_jump(field: Field, start: tuple[Array, Array], end: tuple[Array, Arra
             return jnp.where(first, levels(t, y), 0).sum()
 
         near, far = _sides(lambda fraction: frozen(level(*chord(fraction))), start[0])
-        rates = [frozen(field(*chord(fraction))) for fraction in (near, far)]
+        sides = (jax.jvp(along, (f,), (jnp.ones_like(f),)) for f in (near, far))
+        rates, slopes = frozen(tuple(zip(*sides, strict=True)))
+        # A surface need not be a jump: what the slopes on either side explain is none.
+        smooth = _STEEPER_BY * (far - near) * (abs(slopes[0]) + abs(slopes[1]))
+        jump = rates[1] - rates[0] - (far - near) / 2 * (slopes[0] + slopes[1])
+        jump = jnp.where(abs(jump) <= smooth, 0, jump)
         speed = frozen(jax.jvp(level, chord(near), (jnp.ones_like(near), rates[0]))[1])
-        per_level = (rates[1] - rates[0]) / speed
+        per_level = jump / speed
         # The rest of the step carries the change on.
         t, y = chord(far)
         carried = jax.jvp(functools.partial(field, t), (y,), (per_level,))[1]

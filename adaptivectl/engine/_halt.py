@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
+from jax.extend import core
 
 from ._supervision import Accuracy
 
@@ -49,6 +50,10 @@ def interruptibly(
     """`work(accuracy)`, on another thread, since Python hears of Ctrl-C only on the main one and
     XLA may keep the thread that calls it.
     """
+    with jax.core.eval_context():
+        untraced = core.get_opaque_trace_state()
+    if core.get_opaque_trace_state() != untraced:  # a trace belongs to its thread
+        return work(accuracy)
     halt, outcome = Halt(), Future[Result]()
     settings = [setting(getattr(jax.config, f"jax_{name}")) for name, setting in _SETTINGS.items()]
 

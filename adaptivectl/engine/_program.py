@@ -1,5 +1,6 @@
 """A traced function as one flat list of operations, to be read or run again in part."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -7,7 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
+from ..compiler import scan_layout
+
 CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint"}
+# A loop of more operations in all than this stays one operation.
+_MOST_UNROLLED = 1000
 
 
 class Operation(NamedTuple):
@@ -21,7 +26,7 @@ class Operation(NamedTuple):
 
 
 class Program:
-    """`function` of flat `arguments`, with calls inlined and every side of a branch run.
+    """`function` of `arguments`, with calls and short loops inlined, and all branches run.
 
     Values are numbered, the arguments first. What `function` closes over is a constant, and has
     no derivative unless `differentiable`.
@@ -98,7 +103,37 @@ class Program:
                 self._add("select_n", {}, (inputs[0], *cases), [kind], _select)[0]
                 for kind, *cases in zip(types, *sides, strict=True)
             ]
+        if name == "scan" and _is_worth_unrolling(equation):
+            return self._unrolled(params, inputs, types)
         return self._add(name, params, inputs, types, _alone(jaxpr, equation))
+
+    def _unrolled(self, params: Any, inputs: list[int], types: list[Any]) -> list[int]:
+        body, length = params["jaxpr"], params["length"]
+        fixed, carried = scan_layout(body, [self.types[number] for number in inputs], types)
+        carry, outputs = inputs[fixed : fixed + carried], {}
+        for turn in range(length)[:: -1 if params["reverse"] else 1]:
+            scanned = zip(inputs[fixed + carried :], body.in_avals[fixed + carried :], strict=True)
+            pick = functools.partial(_pick, turn)
+            slices = [self._add("slice", {}, [n], [kind], pick)[0] for n, kind in scanned]
+            results = self._inline(body, [*inputs[:fixed], *carry, *slices])
+            carry, outputs[turn] = results[:carried], results[carried:]
+        columns = zip(types[carried:], *(outputs[turn] for turn in range(length)), strict=True)
+        return carry + [self._add("stack", {}, own, [kind], _stack)[0] for kind, *own in columns]
+
+
+def _is_worth_unrolling(scan: Any) -> bool:
+    """A loop that gives only whole numbers is a search, whose result says all there is to see."""
+    real = any(jnp.issubdtype(v.aval.dtype, jnp.floating) for v in scan.outvars)
+    size = scan.params["length"] * len(scan.params["jaxpr"].jaxpr.eqns)
+    return real and not scan.effects and 0 < size <= _MOST_UNROLLED
+
+
+def _pick(turn: int, values: Any) -> list[Any]:
+    return [jnp.asarray(values)[turn]]
+
+
+def _stack(*values: Any) -> list[Any]:
+    return [jnp.stack(values)]
 
 
 def _consts(params: Mapping[str, Any]) -> Any:

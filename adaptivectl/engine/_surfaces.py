@@ -13,6 +13,7 @@ from jax.extend import core
 from jaxtyping import Array
 
 from ._program import Operation, Program
+from ._system import is_traced
 
 
 class Kind(enum.Enum):
@@ -124,6 +125,13 @@ def _is_opaque(operation: Operation) -> bool:
     return hidden or any(True for _ in core.jaxprs_in_params(operation.params))
 
 
+def _adds_a_literal(program: Program, operation: Operation) -> bool:
+    """As in sqrt(1 + v * v), which has no corner."""
+    terms = [program.constants.get(number) for number in operation.inputs]
+    literals = [term for term in terms if term is not None and not is_traced(term)]
+    return operation.name == "add" and any((np.asarray(term) > 0).all() for term in literals)
+
+
 def _divides(tap: _Tap) -> bool:
     return tap.kind is Kind.DIVISOR and tap.operation.name not in ("sqrt", "cbrt", "log")
 
@@ -148,6 +156,7 @@ class Surfaces:
         self._program = program = Program(field, t, y, differentiable=differentiated)
         behind = {0: Source.TIME, 1: Source.STATE}
         taps, self.is_opaque = [], False
+        offset = {op.outputs[0] for op in program.operations if _adds_a_literal(program, op)}
         for operation in program.operations:
             given = [behind.get(number, Source.NONE) for number in operation.inputs]
             source = functools.reduce(operator.or_, given, Source.NONE)
@@ -161,7 +170,7 @@ class Surfaces:
                     source |= Source.SWITCH
                 if operation.name == "pow" or abs(operation.params.get("y", 0)) > 2:
                     source |= Source.STEEP_POWER
-                if operation.name in ("sqrt", "pow"):
+                if operation.name in ("sqrt", "pow") and operation.inputs[0] not in offset:
                     source |= Source.ROOT
                 if operation.name in _PIECEWISE_CONSTANT or not any(
                     map(program.is_real, operation.outputs)

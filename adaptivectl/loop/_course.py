@@ -77,14 +77,24 @@ class Course(NamedTuple):
         return cls(point, point, abs(error), (inner, inner), _EARLIER * t1)
 
     def after(
-        self, step: Interval, t1: Array, first: Array, last: Array, inner: Array, *, may_jump: bool
+        self,
+        step: Interval,
+        t1: Array,
+        first: Array,
+        last: Array,
+        inner: list[Array],
+        *,
+        may_jump: bool,
     ) -> "Course":
-        """After a step in which the error went from `first` to `last`."""
+        """After a step in which the error went from `first` to `last`, and the sizes of the
+        states from one of `inner` to the other.
+        """
         due = jnp.where(self.due < (_BEFORE + LAST) / 2 * t1, LAST * t1, jnp.inf)
         due = jnp.where(self.due < (_EARLIER + _BEFORE) / 2 * t1, _BEFORE * t1, due)
-        edge = first + (last - first) * ((self.due - step.t0) / (step.t1 - step.t0))
+        fraction = (self.due - step.t0) / (step.t1 - step.t0)
+        edge, size = (a + (b - a) * fraction for a, b in ((first, last), inner))
         closed = self.now.including(edge)
-        opened = Course(_Range(edge, edge), closed, self.before.size, (self.inner[1], inner), due)
+        opened = Course(_Range(edge, edge), closed, self.before.size, (self.inner[1], size), due)
         course = self._replace(now=self.now.including(first)) if may_jump else self
         course = choose_lazily(step.t1 > self.due, opened, course)
         return course._replace(now=course.now.including(last))

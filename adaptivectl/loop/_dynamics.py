@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -78,9 +79,7 @@ class Dynamics(NamedTuple):
     @property
     def is_linear(self) -> bool:
         """Whether the rates, with the law run continuously, are affine in the state."""
-        state = self.initial()[0]._replace(controller=self.initial_controller_state())
-        t = jnp.zeros_like(self.start, shape=())
-        return is_affine(lambda state: self.field(t, state, None), state)
+        return bool(eqx.filter_eval_shape(_is_linear, self))
 
     def initial_controller_state(self) -> PyTree:
         if self.loop.controller is None:
@@ -249,6 +248,13 @@ class Dynamics(NamedTuple):
                 )
             error, names = outputs[: wanted.size] - wanted, plant.output_names[: wanted.size]
         return short_way(error, np.isin(names, plant.angles))
+
+
+@eqx.filter_jit  # so that a model is read once
+def _is_linear(dynamics: Dynamics) -> bool:
+    state = dynamics.initial()[0]._replace(controller=dynamics.initial_controller_state())
+    t = jnp.zeros_like(dynamics.start, shape=())
+    return is_affine(lambda state: dynamics.field(t, state, None), state)
 
 
 def _vector(plant: Any, method: str, value: Any, per: str) -> Array:

@@ -12,7 +12,7 @@ _FIRST_LOOK = 32.0
 # At a steady pace, each doubling of the steps covers twice the time of the one before.
 _SLOWED = 1.5
 _GROWN = np.log(1.3)
-_STRIKES, _GROWN_IN_ALL = 6, np.log(1e6)
+_STRIKES, _GROWN_IN_ALL = 6, np.log(1e9)
 
 
 class _Look(NamedTuple):

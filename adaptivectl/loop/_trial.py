@@ -167,6 +167,7 @@ class Trial(System):
             [self.sample(*handle, span.memory) for handle in span.handles],
             self._verdict.view(t, blurred(y.state, span.sizes.blur.state), span.memory),
             span.sizes.peak.state,
+            y.state,
             may_jump=self.has_breaks,
         )
         return _Tally(record, tallies)

@@ -124,12 +124,14 @@ class Verdict(NamedTuple):
         handles: list[Snapshot],
         blurred: Snapshot,
         peaks: State,
+        reached: State,
         *,
         may_jump: bool,
     ) -> Record:
         """Only a step whose outline comes near a band, a peak or a limit is looked into.
 
         `blurred` is the loop at the step's end, with its state changed by what rounding could.
+        `peaks` are the states' before the step, and `reached` is its last state.
         """
         step = Interval(*frozen((step.t0, step.t1)), step.at)
         t1, outline = frozen(self.t1), [step.at(0.0), *handles, step.at(1.0)]
@@ -160,7 +162,8 @@ class Verdict(NamedTuple):
         )
         found = choose_lazily(near, (crossing, margin, late), record[1:4])
 
-        inner = self._inner(outline[-1], peaks)
+        grown = jax.tree.map(lambda peak, v: greater(abs(v), peak), peaks, reached)
+        inner = [self._inner(outline[0], peaks), self._inner(outline[-1], grown)]
         course = record.course.after(step, t1, errors[0], errors[-1], inner, may_jump=may_jump)
         pace = record.pace and record.pace.after(step.t1, greater(hull, record.band.scale))
         return Record(jnp.where(inside, record.last_outside, step.t1), *found, band, course, pace)

@@ -220,10 +220,10 @@ def test_a_killed_run_resumes_exactly(tmp_path):
 def test_two_virtual_devices_give_the_labels_that_one_does(tmp_path):
     code = f"""
         used, put = set(), jax.device_put
-        def record(values, device):
-            if np.any(values[2]):  # it has rows to run
+        def record(values, device, **options):
+            if not options and np.any(values[2]):  # it has rows to run
                 used.add(device)
-            return put(values, device)
+            return put(values, device, **options)
         jax.device_put = record
         box = ac.Box(x1=(-3, 3), x2=(-3, 3), samples=3000)
         roa = ac.sweep(ac.ClosedLoop(ReversedVanDerPol()), box, t1=60, engine="xla", threads=1)

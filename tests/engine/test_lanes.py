@@ -113,7 +113,7 @@ def test_batched_programs_lower_for_cuda_without_host_calls(chain, kind):
     arrays, rest = eqx.partition(lanes, eqx.is_array)
     traced = jax.jit(lambda a, *rows: program(eqx.combine(a, rest), *rows))
     with full_precision("gpu"):
-        traced = traced.trace(arrays, np.zeros((64, 3)), np.int32(5))
+        traced = traced.trace(arrays, np.zeros((64, 3 + lanes.implicit)), np.int32(5))
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
     products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
     assert products or kind != "stiff"

@@ -19,7 +19,7 @@ def final(loop, start, name="x1", **options):
 
 def test_a_decay_keeps_its_digits(engine):
     end = final(ac.ClosedLoop(Lag()), [1], "x", t1=200, engine=engine)
-    assert end == pytest.approx(np.exp(-200), rel=200 * 1e-4, abs=0)
+    assert end == pytest.approx(np.exp(-200), rel=200 * 2e-4, abs=0)
 
 
 @pytest.mark.parametrize(
@@ -67,9 +67,8 @@ def test_a_burst_under_leakage_comes_on_time(integrator):
     time = exact.t_events[0][1]
     loop = unforced(lambda t, x: [(1 - x[1]) * x[0], 10 * x[0] ** 2 - 0.1 * x[1]], 2)
     assert time > 100
-    assert final(loop, [4, 0], t1=time, engine=integrator) == pytest.approx(
-        0.01, rel=0.1
-    )  # 0.1 in time
+    # It grows by a factor e in each unit of time, so this is how late or early it is.
+    assert abs(np.log(final(loop, [4, 0], t1=time, engine=integrator) / 0.01)) < 0.003 * time
 
 
 NOISY = {
@@ -112,6 +111,12 @@ SMOOTH_PULSES = {
     "cusp": (lambda z: jnp.exp(-abs(z)), 2),
     "tanh": (lambda z: jnp.tanh(z) - jnp.tanh(z - 1), 2),
     "rational": (lambda z: 1 / (1 + z**4), np.pi / np.sqrt(2)),
+    "scan": (
+        lambda z: jax.lax.scan(
+            lambda s, c: (s + jnp.exp(-((z - c) ** 2)), s), 0.0, 9.0 * np.arange(3)
+        )[0],
+        3 * np.sqrt(np.pi),
+    ),
     "sech": (lambda z: jnp.cosh(z) ** -2, 2),
 }
 

@@ -160,9 +160,9 @@ def test_known_jumps_and_sampled_kinks_are_right():
 
 
 def test_jax_grad_is_refused_only_for_the_runs_that_cross():
-    # A jump inside a loop is out of sight.
+    # A jump inside a long loop is out of sight.
     loop = driven(
-        lambda k, t, x: jax.lax.fori_loop(0, 1, lambda _, u: jnp.where(x[0] > 2, 1, u), -k * x[1])
+        lambda k, t, x: jax.lax.fori_loop(0, 400, lambda _, u: jnp.where(x[0] > 2, 1, u), -k * x[1])
     )
 
     @jax.jit
