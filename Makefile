@@ -4,13 +4,16 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
 
-.PHONY: map test lint examples wheel benchmarks
+.PHONY: map test slow lint examples wheel benchmarks
 
 map: $(VENV)/.package
 	$(BIN)/adaptivectl roa chain --out results --overwrite
 
 test: $(VENV)/.test
 	$(BIN)/python -m pytest -n auto --dist worksteal -q
+
+slow: $(VENV)/.test
+	$(BIN)/python -m pytest -n auto --dist worksteal -q -m slow
 
 examples: $(VENV)/.test
 	$(BIN)/python -m pytest -n auto --dist worksteal -q -m examples

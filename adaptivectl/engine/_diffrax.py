@@ -224,6 +224,7 @@ class _Stepper(diffrax.AbstractAdaptiveSolver):
         solver = _with_tolerances(self.solver, self.accuracy.rtol, y0)
         return solver.init(_term(leg), t0, t1, y0.y, None)
 
+    @eqx.filter_jit  # diffrax would trace it three times
     def step(
         self, terms: Any, t0: Any, t1: Any, y0: Any, args: Any, solver_state: Any, made_jump: Any
     ) -> Any:

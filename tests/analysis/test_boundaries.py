@@ -92,6 +92,7 @@ def test_nearest_failure_is_the_shortest_axis_of_an_ellipsoid(seed):
     assert nearest.run.outcome == Outcome.DIVERGED
 
 
+@pytest.mark.slow
 def test_a_weight_can_be_kicked(chain):
     nearest = ac.nearest_failure(chain, t1=60, kicks=["x2", "w4"], escape=50)
     assert set(nearest.direction) == {"x2", "w4"}

@@ -272,6 +272,7 @@ class Law(ac.Controller):
 """
 
 
+@pytest.mark.slow
 def test_dask_runs_a_users_classes_and_survives_a_killed_worker(tmp_path, monkeypatch):
     (tmp_path / "mine.py").write_text(USER_MODULE)  # which the workers cannot import
     specification = importlib.util.spec_from_file_location("mine", tmp_path / "mine.py")

@@ -136,6 +136,7 @@ def test_lyapunov_matrix_solves_its_equation(seed):
     np.testing.assert_allclose(law.lyapunov_matrix, expected, rtol=1e-8)
 
 
+@pytest.mark.slow
 def test_a_model_of_order_twelve_runs_natively():
     model = np.eye(12, k=1) - np.diag(np.linspace(1, 3, 12))
     b = np.eye(12)[:, -1:]

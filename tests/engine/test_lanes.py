@@ -49,6 +49,7 @@ def test_step_and_interpolant_have_their_orders(method, orders, step):
 
 
 @pytest.mark.parametrize("engine", ["native", "xla"])
+@pytest.mark.slow
 def test_learning_rates_up_to_ten_thousand_match_lsoda(chain, engine):
     def field(t, y, eta):
         features = np.append(y[:3], 1)
@@ -71,6 +72,7 @@ def test_learning_rates_up_to_ten_thousand_match_lsoda(chain, engine):
 
 
 @pytest.mark.parametrize("engine", ["native", "xla"])
+@pytest.mark.slow
 def test_derivatives_match_the_closed_form_even_when_stiff(engine):
     poles = np.array([0.5, 3, 1e4])
     plan = Plan(ac.ClosedLoop(Lag()), ac.Points({"plant.pole": poles}, x=2.0), None)

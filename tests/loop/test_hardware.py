@@ -139,6 +139,7 @@ def test_a_map_over_delay_equals_separate_loops(chain):
         np.testing.assert_allclose(end, single["end"], atol=1e-9)
 
 
+@pytest.mark.slow
 def test_gradient_through_samples_and_delay_matches_finite_differences():
     def cost(values):
         hardware = Hardware(sample_time=0.05, delay=values[0], queue=4)

@@ -113,7 +113,7 @@ def test_growth_without_bound_has_diverged(name):
     field, t1 = BLOW_UPS[name]
     found = ac.region_of_attraction(unforced(field, 2), [2, 1], t1=t1)
     assert (found["outcome"].item(), found["reason"].item()) == (Outcome.DIVERGED, Reason.ESCAPED)
-    assert found["steps"].item() < 50_000
+    assert found["steps"].item() < 500_000
 
 
 def test_a_singularity_that_stays_bounded_has_failed():

@@ -13,6 +13,8 @@ from adaptivectl.controllers import TwoStageNeural
 from adaptivectl.loop import parameter
 from adaptivectl.plants import BallAndBeam
 
+pytestmark = pytest.mark.slow
+
 PLANT = BallAndBeam()
 MOVING = np.array([0.3, 0.2, 0.4, -0.5])
 TIGHT = {"rtol": 1e-10, "atol": 1e-12}

@@ -9,6 +9,8 @@ import adaptivectl as ac
 from adaptivectl.loop import Dynamics
 from adaptivectl.studies import morphing_aircraft_loop
 
+pytestmark = pytest.mark.slow
+
 ERRORS = [f"error[{k}]" for k in range(3)]
 METRICS = {
     "final": ac.metrics.final("state"),

@@ -8,6 +8,8 @@ import pytest
 import adaptivectl as ac
 from adaptivectl.studies import Claim, Verdict, reproduce
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("claim", "verdict"),

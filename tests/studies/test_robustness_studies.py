@@ -1,6 +1,10 @@
 """The shipped studies show what the docs say of them."""
 
+import pytest
+
 import adaptivectl as ac
+
+pytestmark = pytest.mark.slow
 
 
 def test_rohrs_loop_blows_up_just_after_twenty_seconds():

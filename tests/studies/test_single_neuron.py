@@ -7,6 +7,8 @@ from differences import central_differences
 import adaptivectl as ac
 from adaptivectl.controllers import LQR, NestedSaturation, SingleNeuron, SlidingMode, StateFeedback
 
+pytestmark = pytest.mark.slow
+
 CART = ac.plants.CartPendulum()
 NEURON = SingleNeuron([40, 5, 1, 1], eta=50)
 LEVELS = [0.99, 0.49, 0.214]

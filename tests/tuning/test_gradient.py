@@ -34,6 +34,7 @@ def reference(cart):
 
 
 @pytest.mark.parametrize("mode", ["forward", "reverse"])
+@pytest.mark.slow
 def test_cart_pendulum_matches_the_published_gradients(cart, reference, mode):
     _, single = by_logarithm(cart, [0.5, 0, 0.2, 0], mode=mode)
     np.testing.assert_allclose(
@@ -46,6 +47,7 @@ def test_cart_pendulum_matches_the_published_gradients(cart, reference, mode):
     np.testing.assert_allclose(each, reference, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_jax_grad_of_simulate_is_right_from_every_start(cart, reference):
     def cost(logarithms, start):
         gains = jnp.exp(logarithms)
@@ -135,6 +137,7 @@ def test_a_lost_start_leaves_the_others_unchanged(mode):
     assert (value, mean["plant.pole"]) == (np.inf, alone["plant.pole"].mean())
 
 
+@pytest.mark.slow
 def test_a_network_goes_through_reverse_mode_and_agrees_with_forward():
     class Neural(ac.Controller):
         network: eqx.nn.MLP

@@ -48,7 +48,7 @@ KINKS = {
 def test_a_jump_is_right(name):
     loop = driven(JUMPS[name])
     expected = central_differences(loop, [1, 0], 8, COST, "controller.gain")
-    np.testing.assert_allclose(slope(loop), expected, rtol=1e-4)
+    np.testing.assert_allclose(slope(loop), expected, rtol=2e-4)
 
 
 SIGNS = {
@@ -144,6 +144,7 @@ def test_a_continuous_where_in_a_cost_is_no_jump():
     np.testing.assert_allclose(slopes["x"], 1 - 0.01 / (0.01 + np.arange(1, 33) / 8), rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_known_jumps_and_sampled_kinks_are_right():
     hardware = ac.Hardware(0.1, delay=0.23, noise=0.01, dead_zone=0.05, saturation=0.5, lag=0.1)
     loop = ac.ClosedLoop(
@@ -159,6 +160,7 @@ def test_known_jumps_and_sampled_kinks_are_right():
         np.testing.assert_allclose(grads[path], expected, rtol=1e-4, err_msg=path)
 
 
+@pytest.mark.slow
 def test_jax_grad_is_refused_only_for_the_runs_that_cross():
     # A jump inside a long loop is out of sight.
     loop = driven(

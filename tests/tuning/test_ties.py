@@ -53,6 +53,7 @@ def test_each_time_gets_its_own_derivative(name):
         assert grads[path] == pytest.approx(slope_just_after(loop, cost, path), rel=1e-4, abs=1e-6)
 
 
+@pytest.mark.slow
 def test_jax_grad_unties_them_too():
     def cost(times):
         loop = TWO_JUMPS.with_parameters(dict(zip(BOTH_TIMES, times, strict=True)))

@@ -23,6 +23,7 @@ NESTINGS = {
 
 
 @pytest.mark.parametrize("name", NESTINGS)
+@pytest.mark.slow
 def test_reverse_mode_maps(name):
     np.testing.assert_allclose(NESTINGS[name](POLES), -np.exp(-POLES), rtol=1e-6)
 
