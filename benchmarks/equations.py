@@ -12,8 +12,8 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from adaptivectl.compiler import _rules
-from adaptivectl.compiler._graph import Level, needed
-from adaptivectl.compiler._lowering import Lowering
+from adaptivectl.compiler.graph._nodes import Level, needed
+from adaptivectl.compiler.graph._lowering import Lowering
 from adaptivectl.loop import Dynamics
 
 FUNCTIONS = ["sin", "cos", "tan", "exp", "log", "tanh", "atan", "asin", "asinh"]

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from adaptivectl.compiler import Kernel
+from adaptivectl.compiler import Kernel, Program
 
 
 class Once(eqx.Module):
@@ -37,7 +37,7 @@ def flushed(x):
 
 def natively(function, rows, *shared, target=None):
     iteration = Once(function, shared)
-    kernel = Kernel(iteration, jax.ShapeDtypeStruct(rows.shape[1:], rows.dtype), target)
+    kernel = Kernel(Program(iteration, jax.ShapeDtypeStruct(rows.shape[1:], rows.dtype)), target)
     job = kernel.job(eqx.filter(iteration, eqx.is_array), rows)
     job.work()
     return job.results()

@@ -10,14 +10,15 @@ import numpy as np
 import xarray as xr
 
 from .._errors import InputError, positive_number
-from ..engine import on_host
+from ..engine import Census, on_host
 from ..loop import ClosedLoop, Outcome, state_scales, unedited
 from ._angles import with_angles_found
 from ._attractors import Attractor, Settled, find_attractors, numbered
-from ._intervals import checked_confidence, interval, tally
+from ._intervals import checked_confidence, interval
 from ._orbits import Outline, View, whole_state
 from ._plan import Plan
 from ._results import variables
+from ._sampling import SCRAMBLES
 from ._shapes import Shapes, least_sizes, travel
 from ._simulate import RTOL
 from ._starts import Sampled
@@ -155,7 +156,7 @@ def _by_setting(plan: Plan, values: np.ndarray, *dims: str) -> tuple[Any, np.nda
 
 def _shares(plan: Plan, labels: np.ndarray, count: int, confidence: float) -> dict[str, Any]:
     samples, others = len(plan.starts), len(NoAttractor)
-    counts = np.array([tally(own + others, count + others) for own in labels.reshape(-1, samples)])
+    counts = Census(count + others, samples, SCRAMBLES).of(labels.ravel() + others, 0)
     shares = counts.sum(axis=-1) / samples
     by_label = {"share": shares[:, others:]}
     if isinstance(plan.starts, Sampled):

@@ -1,5 +1,6 @@
 """How fast each way of running a batch is on this computer."""
 
+import contextlib
 import itertools
 import os
 import platform
@@ -11,8 +12,8 @@ import jax
 import numpy as np
 import xarray as xr
 
-from .._errors import positive_number, whole_number
-from ..engine import Progress, on_host
+from .._errors import InputError, positive_number, whole_number
+from ..engine import Execution, Progress, on_host
 from ..loop import ClosedLoop
 from ._plan import Plan
 from ._results import versions
@@ -25,8 +26,11 @@ _REPEATS = 3
 
 def _setups() -> list[Options]:
     paths = [("cpu", "lanes"), ("cpu", "xla"), ("cpu", "diffrax")]
+    with contextlib.suppress(InputError):  # no GPU
+        Execution(device="gpu")
+        paths.append(("gpu", "lanes"))
     if jax.default_backend() == "gpu":
-        paths += [("gpu", "lanes"), ("gpu", "diffrax")]
+        paths.append(("gpu", "diffrax"))
     pairs: Any = itertools.product(("float64", "float32"), paths)
     return [{"device": d, "engine": e, "precision": precision} for precision, (d, e) in pairs]
 

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import copy
+import dataclasses
 import itertools
 import pickle
 import threading
@@ -74,10 +75,11 @@ def compute_on_cluster(client: Any, job: Job, chunks: Chunks, wanted: list[int])
         stack.callback(lambda: client.cancel([shared, *running]))
         while waiting or running:
             # Few at a time, so that results cannot pile up. Workers may come and go.
-            room = _QUEUED_PER_THREAD * max(1, sum(client.nthreads().values())) - len(running)
+            workers = client.nthreads()
+            room = _QUEUED_PER_THREAD * max(1, sum(workers.values())) - len(running)
             for _ in range(min(room, len(waiting))):
                 number = waiting.popleft()
-                future = submit("chunk", _compute, name, shared, *chunks.bounds(number))
+                future = submit("chunk", _compute, name, shared, list(workers), *chunks.bounds(number))
                 running[future] = number
                 finished.add(future)
             future = next(finished)
@@ -108,7 +110,14 @@ def _no_progress(chunks: Chunks, number: int) -> str:
     )
 
 
-def _compute(name: str, payload: bytes, first: int, last: int) -> dict[str, Any]:
+def _turn(workers: list[str]) -> tuple[int, int]:
+    """This worker's rank among those on its computer, and their number."""
+    own, host = distributed.get_worker().address, distributed.comm.get_address_host
+    neighbours = sorted({own, *(address for address in workers if host(address) == host(own))})
+    return neighbours.index(own), len(neighbours)
+
+
+def _compute(name: str, payload: bytes, workers: list[str], first: int, last: int) -> dict[str, Any]:
     """On a worker, which compiles the job once, for its own processor."""
     with _compiling:
         if name not in _latest:
@@ -119,6 +128,7 @@ def _compute(name: str, payload: bytes, first: int, last: int) -> dict[str, Any]
                     f"A worker's run differs from this one in: {changed}. Install the same "
                     "packages, at the same versions, on every worker."
                 )
+            sweep.execution = dataclasses.replace(sweep.execution, turn=_turn(workers))
             _latest.clear()
             _latest[name] = sweep
         own = copy.copy(_latest[name])

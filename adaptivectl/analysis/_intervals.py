@@ -18,15 +18,6 @@ def checked_confidence(confidence: Any) -> float:
     return float(confidence)
 
 
-def tally(labels: np.ndarray, kinds: int, first: int = 0) -> np.ndarray:
-    """How often each label occurs in each scramble, with shape (kinds, scrambles).
-
-    `labels`, from 0 to `kinds` - 1, are those of the points from `first` on.
-    """
-    cells = labels.astype(np.intp) * SCRAMBLES + (first + np.arange(len(labels))) % SCRAMBLES
-    return np.bincount(cells, minlength=kinds * SCRAMBLES).reshape(kinds, SCRAMBLES)
-
-
 def interval(
     hits: np.ndarray, samples: int, sampling: str, confidence: float
 ) -> tuple[np.ndarray, np.ndarray]:

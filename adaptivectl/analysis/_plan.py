@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from .._errors import InputError, numbers, unknown
-from ..engine import positive_scalar
+from ..engine import Formula, Recipe, positive_scalar
 from ..loop import ClosedLoop, Column, Metric, Trial, parameter, parameter_paths, revision
 from ._default_start import DefaultStart, WithDefaults
 from ._names import coordinate_name
@@ -157,6 +157,17 @@ class Plan:
         choices = np.unravel_index(settings, [len(values) for values in self.over.values()])
         swept = [v[c].reshape(len(c), -1) for v, c in zip(self.over.values(), choices, strict=True)]
         return np.column_stack([*swept, starts[(positions - begin) % per_setting]])
+
+    def recipe(self) -> Recipe | None:
+        """How a GPU can make the rows, if it can."""
+        own, stride = self.starts.formulas(), self.count
+        if own is None:
+            return None
+        swept = []
+        for values in self.over.values():
+            stride //= len(values)
+            swept += [Formula.listed(v, stride) for v in values.reshape(len(values), -1).T]
+        return Recipe([*swept, *own])
 
     def coordinates(self) -> dict[str, Any]:
         """The coordinates of a result."""

@@ -5,6 +5,8 @@ from typing import Literal
 
 import numpy as np
 
+from ..engine import Formula
+
 Sampling = Literal["random", "sobol"]
 
 # Sobol points are not independent, so only the spread between independent scrambles tells their
@@ -21,6 +23,15 @@ def unit_cube(sampling: Sampling, seed: int, dimension: int, first: int, last: i
         return _sobol(seed, dimension, first, last)
     source = np.random.PCG64(seed).advance(first * dimension)  # a double takes one draw
     return np.random.Generator(source).random((last - first, dimension))
+
+
+def cube_formulas(sampling: Sampling, seed: int, dimension: int, samples: int) -> list[Formula]:
+    """The columns of `unit_cube`, for a GPU to make."""
+    if sampling == "sobol":
+        shift, directions = _generators(seed, dimension, (samples // SCRAMBLES).bit_length())
+        return [Formula.sobol(shift[:, k], directions[..., k], samples) for k in range(dimension)]
+    sources = (np.random.PCG64(seed).advance(k) for k in range(dimension))
+    return [Formula.random(source, dimension, samples) for source in sources]
 
 
 def unit_ball(sampling: Sampling, seed: int, dimension: int, first: int, last: int) -> np.ndarray:

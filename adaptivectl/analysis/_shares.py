@@ -1,6 +1,7 @@
 """The share of a box or ball that converges, with its confidence interval."""
 
 import math
+import operator
 import warnings
 from collections.abc import Mapping
 from typing import Any, Unpack
@@ -9,9 +10,9 @@ import numpy as np
 import xarray as xr
 
 from .._errors import InputError, positive_number, whole_number
-from ..engine import on_host
+from ..engine import Census, on_host
 from ..loop import ClosedLoop, Outcome, unedited
-from ._intervals import checked_confidence, interval, tally
+from ._intervals import checked_confidence, interval
 from ._memory import check_room
 from ._plan import Plan
 from ._sampling import SCRAMBLES
@@ -102,17 +103,14 @@ def converged_share(
     return _summary(counts, tuple(plan.over), plan.setting_coordinates(), attrs, level)
 
 
+def _census(samples: int) -> Census:
+    return Census(len(Outcome), samples, SCRAMBLES, operator.itemgetter("outcome"))
+
+
 def _count_outcomes(sweep: Sweep) -> np.ndarray:
     """Counts with shape (*settings, outcomes, scrambles)."""
-    plan, samples = sweep.plan, len(sweep.plan.starts)
-    counts = np.zeros((plan.count // samples, len(Outcome), SCRAMBLES), np.int64)
-    for first in range(0, plan.count, _RUNS_AT_ONCE):
-        last = min(first + _RUNS_AT_ONCE, plan.count)
-        outcome = sweep.report(first, last)["outcome"]
-        for setting in range(first // samples, (last - 1) // samples + 1):
-            begin = max(first, setting * samples)
-            own = outcome[begin - first : (setting + 1) * samples - first]
-            counts[setting] += tally(own, len(Outcome), begin % samples)
+    plan, census = sweep.plan, _census(len(sweep.plan.starts))
+    counts = sweep.batch.tally(census, plan.count, plan.rows, sweep.progress, sweep.recipe)
     return counts.reshape(*map(len, plan.over.values()), *counts.shape[1:])
 
 
@@ -137,7 +135,7 @@ def share_of(result: xr.Dataset, *, confidence: float = 0.95) -> xr.Dataset:
     for setting in np.ndindex(counts.shape[:-2]):
         own = outcome.isel(dict(zip(dims, setting, strict=True)))
         for first in range(0, samples, _RUNS_AT_ONCE):
-            counts[setting] += tally(own[first : first + _RUNS_AT_ONCE].values, len(Outcome), first)
+            counts[setting] += _census(samples).of(own[first:][:_RUNS_AT_ONCE].values, first)[0]
     attrs = result.attrs | {"confidence": confidence}
     return _summary(counts, dims, result.drop_dims("start").coords, attrs, confidence)
 

@@ -9,7 +9,10 @@ from typing import Any, Self, get_args
 import numpy as np
 
 from .._errors import InputError, numbers, positive_number, unknown, whole_number
-from ._sampling import MOST_SOBOL_POINTS, Sampling, unit_ball, unit_cube
+from ..engine import Formula
+from ._sampling import MOST_SOBOL_POINTS, Sampling, cube_formulas, unit_ball, unit_cube
+
+_MOST_LISTED = 2**16
 
 
 class Starts(abc.ABC):
@@ -32,6 +35,12 @@ class Starts(abc.ABC):
     @abc.abstractmethod
     def extremes(self) -> np.ndarray:
         """Rows that reach the bounds of every column, and the largest norm."""
+
+    def formulas(self) -> list[Formula] | None:
+        """How a GPU can make each column, unless that takes as much as the rows themselves."""
+        if len(self) > _MOST_LISTED:
+            return None
+        return [Formula.listed(column) for column in self.rows(0, len(self)).T]
 
     def coordinates(self) -> dict[str, Any]:
         """The coordinates of a result."""
@@ -91,6 +100,10 @@ class Grid(Starts):
     def rows(self, first: int, last: int) -> np.ndarray:
         positions = np.unravel_index(np.arange(first, last), tuple(self.sizes.values()))
         return np.column_stack([v[p] for v, p in zip(self.axes.values(), positions, strict=True)])
+
+    def formulas(self) -> list[Formula]:
+        axes = list(self.axes.values())
+        return [Formula.listed(v, math.prod(map(len, axes[k + 1 :]))) for k, v in enumerate(axes)]
 
     def extremes(self) -> np.ndarray:
         return _corners(*np.array([(v.min(), v.max()) for v in self.axes.values()]).T)
@@ -177,6 +190,11 @@ class Box(Sampled):
         low, high = self.extremes()[:2]
         cube = unit_cube(self.sampling, self.seed, len(self.names), first, last)
         return low + (high - low) * cube
+
+    def formulas(self) -> list[Formula]:
+        cube = cube_formulas(self.sampling, self.seed, len(self.names), self.samples)
+        pairs = zip(cube, self.bounds.values(), strict=True)
+        return [formula._replace(low=low, span=high - low) for formula, (low, high) in pairs]
 
     def extremes(self) -> np.ndarray:
         return _corners(*np.array(list(self.bounds.values())).T)

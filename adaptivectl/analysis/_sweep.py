@@ -7,10 +7,11 @@ from collections.abc import Mapping
 from typing import Any, TypedDict, Unpack
 
 import diffrax
+import numpy as np
 import xarray as xr
 
 from .._errors import InputError, unknown
-from ..engine import Accuracy, Batch, Engine, Execution, Precision, Progress, on_host
+from ..engine import Accuracy, Batch, Engine, Execution, Precision, Progress, Recipe, on_host
 from ..loop import ClosedLoop, Metric, TrialBatch, describe, loop_revision
 from ._memory import check_fits, metric_bytes
 from ._names import coordinate_name
@@ -83,6 +84,10 @@ class Sweep:
         """Compiled when first used."""
         return TrialBatch(self.trial, self.plan.width, self.accuracy, self.execution, self._wrt)
 
+    @functools.cached_property
+    def recipe(self) -> Recipe | None:
+        return None if self.execution.device == "cpu" else self.plan.recipe()
+
     def record(self) -> dict[str, Any]:
         """The attributes of a result: the loop, the settings, the versions and the path."""
         solver = self.accuracy.solver
@@ -111,9 +116,11 @@ class Sweep:
             if self.progress is not None:
                 self.progress(first + done, self.plan.count)
 
-        return self.batch.run(
-            last - first, lambda a, b: self.plan.rows(first + a, first + b), progress
-        )[0]
+        def rows(begin: int, end: int) -> np.ndarray:
+            return self.plan.rows(first + begin, first + end)
+
+        recipe = self.recipe and self.recipe.after(first)
+        return self.batch.run(last - first, rows, progress, recipe)[0]
 
     def run(self) -> xr.Dataset:
         plan = self.plan

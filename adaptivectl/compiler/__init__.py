@@ -1,14 +1,20 @@
-"""Turns JAX functions into native SIMD code. Knows nothing about ODEs."""
+"""Turns JAX functions into native code for processors and GPUs. Knows nothing about ODEs."""
 
-from ._cache import cache_compiled_code
-from ._graph import Unsupported
-from ._kernel import Iteration, Kernel
-from ._lowering import scan_layout, subroutine
-from ._sparsity import as_derivative, sparse
+from .graph._lowering import scan_layout, subroutine
+from .graph._nodes import Unsupported
+from .graph._sparsity import as_derivative, sparse
+from .targets._cache import cache_compiled_code
+from .targets._program import Program
+from .targets.ptx._census import Census
+from .targets.ptx._cuda import JOBS_AT_ONCE, Gpu, gpus
+from .targets.ptx._kernel import Counting, GpuJob, GpuKernel, disagreement
+from .targets.ptx._rows import Formula, Recipe
+from .targets.simd._kernel import Kernel
 
 __all__ = [
-    "Iteration",
+    "JOBS_AT_ONCE", "Census", "Counting", "Formula", "Gpu", "GpuJob", "GpuKernel", "Recipe", "disagreement", "gpus",
     "Kernel",
+    "Program",
     "Unsupported",
     "as_derivative",
     "cache_compiled_code",

@@ -1,6 +1,7 @@
 """Integrates batches of ODEs. Knows nothing about control."""
 
-from ._backends import full_precision
+from ..compiler import Census, Formula, Recipe
+from ._backends import Rows, full_precision
 from ._batch import Batch, Engine, Execution, Precision, Progress
 from ._curves import Quintic, largest_size, may_exceed
 from ._dependence import is_affine
@@ -29,7 +30,7 @@ from ._ties import postponed, timing_leaves
 
 __all__ = [
     "Accuracy",
-    "Batch",
+    "Batch", "Census", "Formula", "Recipe", "Rows",
     "Ending",
     "Engine",
     "Execution",

@@ -1,13 +1,14 @@
-"""The three ways to run a block of rows: native code, lanes in XLA, and diffrax."""
+"""Ways to run a block of rows: native code on a CPU, lanes in XLA, and diffrax."""
 
+import abc
 import dataclasses
 import functools
 import math
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Executor, Future
+from concurrent.futures import Executor, Future, wait
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -15,15 +16,47 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from ..compiler import Kernel
+from ..compiler import Census, Kernel, Recipe
 from ._diffrax import solve
 from ._halt import Halt
 from ._lanes import LaneResult, Lanes
 from ._system import choose
 
 Arrays = list[np.ndarray]
+Rows = Callable[[int, int], np.ndarray]
 
+BLOCK_ROWS = 2**16
 _STEPS_BETWEEN_REFILLS = 24
+_POLL_SECONDS = 0.1
+
+
+@dataclasses.dataclass
+class Block:
+    """Rows `first` to `last` - 1 of those that `make` gives, made only if they are needed here.
+
+    A backend may make them by `recipe` instead, and may give their counts for `census` in place
+    of their results.
+    """
+
+    make: Rows
+    first: int
+    last: int
+    recipe: Recipe | None = None
+    census: Census | None = None
+
+    @classmethod
+    def of(cls, rows: np.ndarray) -> "Block":
+        return cls(lambda first, last: rows[first:last], 0, len(rows))
+
+    def __len__(self) -> int:
+        return self.last - self.first
+
+    def part(self, first: int, last: int) -> np.ndarray:
+        return self.make(self.first + first, self.first + last)
+
+    @functools.cached_property
+    def rows(self) -> np.ndarray:
+        return self.make(self.first, self.last)
 
 
 class Work(NamedTuple):
@@ -33,6 +66,19 @@ class Work(NamedTuple):
     rows_done: Callable[[], int]
     collect: Callable[[], LaneResult]
     cancel: Callable[[], None]
+    counts: Callable[[], list[tuple[range, np.ndarray]]] = list
+
+
+def finish(work: Work, progress: Callable[[int], None] = lambda done: None) -> LaneResult:
+    """Wait in short spells, which lets Ctrl-C through."""
+    try:
+        while wait(work.futures, _POLL_SECONDS).not_done:
+            progress(work.rows_done())
+    finally:
+        work.cancel()
+    for future in work.futures:
+        future.result()
+    return work.collect()
 
 
 class Crew(NamedTuple):
@@ -43,10 +89,13 @@ class Crew(NamedTuple):
     idle: bool
 
 
-class Backend(Protocol):
-    def launch(self, arrays: Arrays, rows: np.ndarray, crew: Crew) -> Work:
-        """Start on `rows`, with these values for the arrays among the leaves of the lanes."""
-        ...
+class Backend(abc.ABC):
+    # One block is always queued, so that no thread waits for Python.
+    block_rows, blocks_at_once = BLOCK_ROWS, 2
+
+    @abc.abstractmethod
+    def launch(self, arrays: Arrays, block: Block, crew: Crew) -> Work:
+        """Start on `block`, with these values for the arrays among the leaves of the lanes."""
 
 
 def full_precision(platform: str) -> AbstractContextManager[Any]:
@@ -56,14 +105,14 @@ def full_precision(platform: str) -> AbstractContextManager[Any]:
     return jax.default_matmul_precision(None if platform == "cpu" else "highest")
 
 
-class Native:
+class Native(Backend):
     """Threads that share one compiled kernel, and take rows from it as their lanes free up."""
 
-    def __init__(self, lanes: Lanes, row: jax.ShapeDtypeStruct, *, only_if_faster: bool) -> None:
-        self._kernel = Kernel(lanes, row, only_if_faster=only_if_faster)
+    def __init__(self, kernel: Kernel) -> None:
+        self._kernel = kernel
 
-    def launch(self, arrays: Arrays, rows: np.ndarray, crew: Crew) -> Work:
-        job = self._kernel.job(arrays, rows, crew.threads)
+    def launch(self, arrays: Arrays, block: Block, crew: Crew) -> Work:
+        job = self._kernel.job(arrays, block.rows, crew.threads)
         try:
             futures = [crew.pool.submit(job.work) for _ in range(job.useful_threads - crew.idle)]
             # A small job is over before a thread would have started.
@@ -75,7 +124,7 @@ class Native:
         return Work(futures, job.rows_done, job.results, job.stop)
 
 
-class Xla:
+class Xla(Backend):
     """A program for a fixed number of rows, of which a call uses as many as it has.
 
     The fixed size is why a new grid compiles nothing. Pieces go to the devices in turn.
@@ -109,7 +158,8 @@ class Xla:
             ]
         self._devices = devices
 
-    def launch(self, arrays: Arrays, rows: np.ndarray, crew: Crew) -> Work:
+    def launch(self, arrays: Arrays, block: Block, crew: Crew) -> Work:
+        rows = block.rows
         workers = max(crew.threads if self._devices[0].platform == "cpu" else 1, len(self._devices))
         size = min(len(self._empty), math.ceil(len(rows) / workers))
         pieces = [rows[first : first + size] for first in range(0, len(rows), size)]

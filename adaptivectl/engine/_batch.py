@@ -5,8 +5,8 @@ import functools
 import math
 import os
 from collections import deque
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal, get_args
 
 import diffrax
@@ -16,9 +16,9 @@ import numpy as np
 from jaxtyping import PyTree
 
 from .._errors import InputError, unknown, whole_number
-from ..compiler import Unsupported
+from ..compiler import Census, Gpu, Kernel, Program, Recipe, Unsupported, gpus
 from ._backends import (
-    Backend,
+    BLOCK_ROWS, Block, Rows, finish, Backend,
     Crew,
     Native,
     Work,
@@ -27,6 +27,7 @@ from ._backends import (
     refilled_lanes,
     single_lane,
 )
+from ._gpu import OnGpus
 from ._growth import growing_pace
 from ._lanes import LaneResult, Lanes
 from ._supervision import Accuracy
@@ -36,11 +37,9 @@ Engine = Literal["lanes", "native", "xla", "diffrax"]
 Precision = Literal["float64", "float32"]
 Progress = Callable[[int, int], None]
 
-_BLOCK_ROWS = 2**16
 _JACOBIAN_CELLS_AT_ONCE = 2**24
-_POLL_SECONDS = 0.1
 # Lanes, and rows a call, by platform.
-_XLA_SIZES = {"cpu": (64, 2048), "gpu": (2**15, _BLOCK_ROWS)}
+_XLA_SIZES = {"cpu": (64, 2048), "gpu": (2**15, BLOCK_ROWS)}
 _DIFFRAX_ROWS = {"cpu": 256, "gpu": 2**12}
 # On a CPU, XLA runs a longer state than this faster by itself, at this many rows a call.
 _LONGEST_IN_XLA_LANES, _SINGLE_LANE_ROWS = 128, 256
@@ -56,6 +55,8 @@ class Execution:
     device: str = "cpu"
     precision: Precision = "float64"
     threads: int | None = None
+    # Its rank among the processes that share this computer's GPUs, and their number.
+    turn: tuple[int, int] = (0, 1)
 
     def __post_init__(self) -> None:
         for name, choices in (
@@ -68,17 +69,25 @@ class Execution:
         if self.threads is not None:
             whole_number("threads", self.threads)
         if self.device != "cpu":
-            self.devices()
-            if self.engine == "native":
-                raise InputError("engine='native' runs on the CPU only. Use engine='lanes'.")
+            self.gpus() if self.engine in ("lanes", "native") else self.devices()
 
-    def devices(self) -> list[Any]:
+    def _own(self, devices: Sequence[Any]) -> Sequence[Any]:
+        rank, sharers = self.turn
+        return devices[rank % len(devices) :: sharers]
+
+    def gpus(self) -> Sequence[Gpu]:
+        """Those for native code."""
+        return self._own(gpus())
+
+    def devices(self, why: str = "") -> Sequence[Any]:
+        """Those for XLA, which is needed for the reason `why`."""
         try:
-            return jax.local_devices(backend=self.device)
+            return self._own(jax.local_devices(backend=self.device))
         except RuntimeError:
             raise InputError(
-                f"device is {self.device!r}, but JAX finds none. With an NVIDIA GPU, run "
-                "`pip install 'jax[cuda13]'` (or 'jax[cuda12]'); without, use device='cpu'."
+                f"device is {self.device!r} and {why or f'engine is {self.engine!r}'}, so JAX must "
+                "run this, but it finds no GPU. Run `pip install 'jax[cuda13]'` (or "
+                "'jax[cuda12]'), or use device='cpu'."
             ) from None
 
     @property
@@ -129,25 +138,33 @@ def _compile(
     with jax.enable_x64(execution.precision == "float64"):
         if engine == "diffrax":
             program = functools.partial(mapped_diffrax, device != "cpu")
-            return Xla(program, lanes, row, _DIFFRAX_ROWS[device], execution.devices()), engine, why
+            devices = execution.devices(why)
+            return Xla(program, lanes, row, _DIFFRAX_ROWS[device], devices), engine, why
         states, held = lanes.sizes
-        if device != "cpu":
-            why = f"device={device!r} was asked for"
-        elif engine == "lanes" and states > _MOST_STATES_UNROLLED:
+        # With no GPU that JAX can use, a native kernel that is slower is still the only one.
+        only_if_faster = engine == "lanes" and (device == "cpu" or jax.default_backend() == "gpu")
+        if only_if_faster and states > _MOST_STATES_UNROLLED:
             why = f"XLA is as fast as native code for {states:,} states"
         elif engine != "xla":
             try:
-                native = Native(lanes, row, only_if_faster=engine == "lanes")
+                native = _native(lanes, Program(lanes, row, only_if_faster=only_if_faster), execution)
                 return native, "native", "the compiler takes this model"
             except Unsupported as obstacle:
                 why = f"the compiler cannot take {obstacle}"
                 if engine == "native":
                     raise InputError(f"engine is 'native', but {why}. Use 'lanes'.") from None
+        devices = execution.devices(why)
         if device == "cpu" and states + held > _LONGEST_IN_XLA_LANES:
-            return Xla(single_lane, lanes, row, _SINGLE_LANE_ROWS, execution.devices()), "xla", why
+            return Xla(single_lane, lanes, row, _SINGLE_LANE_ROWS, devices), "xla", why
         width, capacity = _XLA_SIZES[device]
         program = functools.partial(refilled_lanes, width)
-        return Xla(program, lanes, row, capacity, execution.devices()), "xla", why
+        return Xla(program, lanes, row, capacity, devices), "xla", why
+
+
+def _native(lanes: Lanes, program: Program, execution: Execution) -> Backend:
+    if execution.device == "cpu":
+        return Native(Kernel(program))
+    return OnGpus(lanes, program, execution.gpus())
 
 
 class Batch:
@@ -176,52 +193,75 @@ class Batch:
         self._problem, self._wrt, self.stiff_rows = problem, wrt, 0
 
     def run(
-        self,
-        count: int,
-        rows: Callable[[int, int], np.ndarray],
-        progress: Progress | None = None,
+        self, count: int, rows: Rows, progress: Progress | None = None, recipe: Recipe | None = None
     ) -> tuple[PyTree, PyTree]:
         """The reports of `count` rows and their derivatives, as arrays with the row axis first.
 
         `rows(first, last)` makes those rows when they are needed, so that memory beyond the
-        result does not grow with `count`.
+        result does not grow with `count`. A GPU makes them itself if it has their `recipe`.
         """
         results = None
-        for first, block in self._blocks(count, rows, progress or (lambda done, total: None)):
-            if count <= _BLOCK_ROWS:
-                return block
+        for block, result, _ in self._blocks(Block(rows, 0, count, recipe), progress):
+            if len(block) == count:
+                return result[:2]
             if results is None:
-                results = jax.tree.map(lambda v: np.empty((count, *v.shape[1:]), v.dtype), block)
-            _assign(results, slice(first, first + _BLOCK_ROWS), block)
+                results = jax.tree.map(
+                    lambda v: np.empty((count, *v.shape[1:]), v.dtype), result[:2]
+                )
+            _assign(results, slice(block.first, block.last), result[:2])
         assert results is not None
         return results
 
+    def tally(
+        self,
+        census: Census,
+        count: int,
+        rows: Rows,
+        progress: Progress | None = None,
+        recipe: Recipe | None = None,
+    ) -> np.ndarray:
+        """As `run`, but gives only the counts of a label in the reports."""
+        total, label = np.zeros(census.shape(0, count), np.int64), census.label
+        census = census._replace(label=lambda result: label(result.report))
+        for block, result, counted in self._blocks(Block(rows, 0, count, recipe, census), progress):
+            for piece in _between(counted, len(block)):
+                labels = census.label(result)[piece.start : piece.stop]
+                counted[piece] = census.of(labels, block.first + piece.start)
+            for piece, counts in counted.items():
+                total[(block.first + piece.start) // census.period :][: len(counts)] += counts
+        return total
+
     def _blocks(
-        self, count: int, rows: Callable[[int, int], np.ndarray], progress: Progress
-    ) -> Iterator[tuple[int, tuple[PyTree, PyTree]]]:
-        firsts = deque(range(0, count, _BLOCK_ROWS))
-        pending: deque[tuple[int, np.ndarray, Work]] = deque()
+        self, whole: Block, progress: Progress | None
+    ) -> Iterator[tuple[Block, LaneResult, dict[range, np.ndarray]]]:
+        """Each block, its results, and the counts of those pieces of it that have none."""
+        backend, count, tell = self._explicit, len(whole), progress or (lambda done, total: None)
+        firsts = deque(range(0, count, backend.block_rows))
+        pending: deque[tuple[Block, Work]] = deque()
         with ThreadPoolExecutor(self._threads) as pool:
             crew = Crew(pool, self._threads, idle=len(firsts) == 1)
             try:
                 while firsts or pending:
-                    # One block is always queued, so that no thread waits for Python.
-                    while firsts and len(pending) < 2:
+                    while firsts and len(pending) < backend.blocks_at_once:
                         first = firsts.popleft()
-                        block = rows(first, min(first + _BLOCK_ROWS, count))
-                        work = self._explicit.launch(self._arrays, block, crew)
-                        pending.append((first, block, work))
-                    first, block, work = pending[0]
-                    result = _finish(work, lambda done: progress(first + done, count))  # noqa: B023
+                        last = min(first + backend.block_rows, count)
+                        recipe = whole.recipe and whole.recipe.after(first)
+                        block = Block(whole.make, first, last, recipe, whole.census)
+                        pending.append((block, backend.launch(self._arrays, block, crew)))
+                    block, work = pending[0]
+                    result = finish(work, lambda done: tell(block.first + done, count))  # noqa: B023
+                    counted = dict(work.counts())
+                    for piece in counted:
+                        result.too_stiff[piece.start : piece.stop] = False
                     self._redo_stiff(block, result, crew)
                     pending.popleft()
-                    progress(first + len(block), count)
-                    yield first, (result.report, result.derivatives)
+                    tell(block.last, count)
+                    yield block, result, counted
             finally:
-                for *_, work in pending:
+                for _, work in pending:
                     work.cancel()
 
-    def _redo_stiff(self, block: np.ndarray, result: LaneResult, crew: Crew) -> None:
+    def _redo_stiff(self, block: Block, result: LaneResult, crew: Crew) -> None:
         stiff = np.flatnonzero(result.too_stiff)
         if not stiff.size:
             return
@@ -229,8 +269,8 @@ class Batch:
         backend, lanes = self._compile(implicit=True)[0], self._problem.lanes(self._wrt, True)
 
         def redo(picks: np.ndarray, longest: np.ndarray) -> Any:
-            work = backend.launch(self._arrays, np.c_[block[picks], longest], crew)
-            found = _finish(work, lambda done: None)
+            rows = Block.of(np.c_[block.rows[picks], longest])
+            found = finish(backend.launch(self._arrays, rows, crew))
             _assign(result[:3], picks, found[:3])
             return found.ending
 
@@ -242,16 +282,10 @@ class Batch:
                 redo(picks[damped], 1 / pace[damped])
 
 
-def _finish(work: Work, progress: Callable[[int], None]) -> LaneResult:
-    """Wait in short spells, which lets Ctrl-C through."""
-    try:
-        while wait(work.futures, _POLL_SECONDS).not_done:
-            progress(work.rows_done())
-    finally:
-        work.cancel()
-    for future in work.futures:
-        future.result()
-    return work.collect()
+def _between(pieces: Iterable[range], count: int) -> list[range]:
+    """The rest of `count` rows."""
+    edges = [0, *(edge for piece in pieces for edge in (piece.start, piece.stop)), count]
+    return list(filter(None, map(range, edges[::2], edges[1::2])))
 
 
 def _assign(targets: PyTree, index: Any, sources: PyTree) -> None:

@@ -242,7 +242,8 @@ class _Stepper(diffrax.AbstractAdaptiveSolver):
         slopes, response = slopes_of(dense, y0.y, y1), functools.partial(mul, frozen(t1 - t0))
         attempt = Attempt(y1, error, None, dense, slopes, response, None)
         # Nothing outlasts a rejected step here, so a raised floor must serve this very one.
-        marks, gauge = leg.judge(self.accuracy, y0, t0, t1, attempt)
+        marks, next_gauge = leg.judge(self.accuracy, y0, t0, t1, attempt)
+        gauge = next_gauge()
         judged = marks(gauge)
         if isinstance(solver, diffrax.AbstractImplicitSolver):
             jacobian = jax.jacfwd(frozen(leg).field, 1)(*frozen((t0, y0.y)))

@@ -14,7 +14,7 @@ from jaxtyping import Array, PyTree
 from ..compiler import as_derivative, sparse, subroutine
 from ._gauge import mean_square
 from ._leg import Leg, Point, first_point
-from ._methods import Method, from_diffrax
+from ._methods import Attempt, Method, from_diffrax
 from ._rosenbrock import Rosenbrock, slopes_in
 from ._supervision import Accuracy, Watch
 from ._system import Reason, System, choose, frozen, greater, lesser, typical_size
@@ -124,16 +124,17 @@ class Lanes(eqx.Module):
             step = lesser(lane.watch.step, frozen(row[-1])) if self.implicit else lane.watch.step
             t_next = lesser(t + step, leg.end)
             attempt = self.method.attempt(field, t, t_next - t, point.y, rate)
-            marks, gauge = leg.judge(
+            marks, next_gauge = leg.judge(
                 self.accuracy, point, t, t_next, attempt, lane.watch.missed, self.axis
             )
-            judged = marks(point.gauge), gauge, attempt.stiffness
-            point = leg.conclude(point, t, t_next, attempt)
+            found, point = marks(point.gauge), leg.conclude(point, t, t_next, attempt)
+            stiff_steps = self._stiff_steps(lane, leg.system.t1, t_next - t, attempt)
+            judged = found, stiff_steps, next_gauge()
             return _Position(t_next, point, attempt.rate), attempt.error, judged
 
         old, system = lane.position, self._bound(row)
         (new, _, judged), pushed = self._differentiate(advance, row, old, lane.tangents)
-        marks, gauge, stiffness = judged
+        marks, stiff_steps, gauge = judged
         tangents = peaks = None
         if lane.tangents is not None:
             tangents, drift, _ = pushed
@@ -150,7 +151,9 @@ class Lanes(eqx.Module):
 
         tried, accepted = new.t - old.t, lane.watch.accepts(marks)
         position, tangents, peaks = choose(accepted, (new, tangents, peaks), lane[:3])
-        gauge = gauge._replace(peak=position.point.gauge.peak)
+        # Only a step that failed can raise the gauge's floor. That takes many registers, so it is
+        # chosen last, once the stages' rates are done with.
+        gauge = choose(~accepted, gauge, old.point.gauge)._replace(peak=position.point.gauge.peak)
         position = position._replace(point=position.point._replace(gauge=gauge))
         verdict = system.check(self._unravel(new.point.y), position.point.tally)
         watch = lane.watch.after_step(
@@ -163,20 +166,24 @@ class Lanes(eqx.Module):
             verdict=jnp.where(accepted, verdict, 0),
             has_breaks=self.system.has_breaks,
         )
-        if stiffness is None:
-            return _Lane(position, tangents, peaks, lane.stiff_steps, watch)
+        return _Lane(position, tangents, peaks, stiff_steps, watch)
 
-        def count_stiff() -> Array:
+    def _stiff_steps(self, lane: _Lane, t1: Array, tried: Array, attempt: Attempt) -> Array:
+        if attempt.stiffness is None:
+            return lane.stiff_steps
+        t1, tried, y, stiffness = frozen((t1, tried, attempt.y, attempt.stiffness))
+        old = lane.position.point
+
+        def count() -> Array:
             # In units of each number's own motion, so that no choice of units hides a fast mode.
-            unit = abs(new.point.y - old.point.y) + old.point.gauge.blur(old.point.y)
+            unit = abs(y - old.y) + old.gauge.blur(old.y)
             fast, limit = jax.vmap(mean_square)(stiffness * (tried / unit))
-            weight = jnp.where(fast > limit, min(1.0, _STIFF_STATES / old.rate.size) ** 2, 0)
-            allowed = tried * (_STIFF_STEPS_FOR_WHOLE_RUN / system.t1)
+            weight = jnp.where(fast > limit, min(1.0, _STIFF_STATES / y.size) ** 2, 0)
+            allowed = tried * (_STIFF_STEPS_FOR_WHOLE_RUN / t1)
             return greater(lane.stiff_steps + weight - allowed, 0.0)
 
         examined = lane.watch.steps >= _STEPS_UNEXAMINED
-        stiff_steps = jax.lax.cond(examined, count_stiff, lambda: lane.stiff_steps)
-        return _Lane(position, tangents, peaks, stiff_steps, watch)
+        return jax.lax.cond(examined, count, lambda: lane.stiff_steps)
 
     def done(self, row: Array, lane: _Lane) -> Array:
         arrived = lane.position.t >= self._bound(row).t1

@@ -98,8 +98,8 @@ class Leg(NamedTuple):
         attempt: Attempt,
         doubted: Array | bool = True,
         axis: str | None = None,
-    ) -> tuple[Callable[[Gauge], Marks], Gauge]:
-        """The step's marks by any gauge, and the gauge to go on with.
+    ) -> tuple[Callable[[Gauge], Marks], Callable[[], Gauge]]:
+        """The step's marks by any gauge, and a function for the gauge to go on with.
 
         Rounding in the field is looked for only if a `doubted` step fails. `axis` is that of any
         lanes that XLA maps. None of this has a derivative.
@@ -130,8 +130,7 @@ class Leg(NamedTuple):
 
         # A switch is cause enough for an error, and must not be taken for rounding.
         wanted = doubted & (marks(gauge).error > 1) & (brief | ~sight.crossed)
-        rounding = _only_if(wanted, raised, gauge[1:], axis)
-        return marks, Gauge(gauge.peak, *rounding)
+        return marks, lambda: Gauge(gauge.peak, *_only_if(wanted, raised, gauge[1:], axis))
 
     def conclude(self, point: Point, t0: Array, t1: Array, attempt: Attempt) -> Point:
         """The point after a step from `t0` to `t1`."""

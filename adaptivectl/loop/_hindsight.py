@@ -1,7 +1,6 @@
 """Runs a trial a second time, for metrics that need from the start what only its end shows."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any, Self
 
 import equinox as eqx
@@ -11,7 +10,7 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PyTree
 
-from ..engine import Accuracy, Batch, Ending, Execution, Progress, Reason, frozen, solve
+from ..engine import Accuracy, Batch, Ending, Execution, Progress, Reason, Recipe, Rows, frozen, solve
 from ._revision import snapshot_shapes
 from ._step_metrics import Timed
 from ._trial import Trial
@@ -77,10 +76,10 @@ class TrialBatch(Batch):
         super().__init__(system, columns + self._extra, accuracy, execution, wrt)
 
     def run(
-        self, count: int, rows: Callable[[int, int], np.ndarray], progress: Progress | None = None
+        self, count: int, rows: Rows, progress: Progress | None = None, recipe: Recipe | None = None
     ) -> tuple[PyTree, PyTree]:
         if not self._extra:
-            return super().run(count, rows, progress)
+            return super().run(count, rows, progress, recipe)
 
         def blind(first: int, last: int) -> np.ndarray:
             return np.pad(rows(first, last), ((0, 0), (0, self._extra)), constant_values=np.nan)

@@ -1,7 +1,7 @@
 """Each run's metrics with their derivatives, by forward sensitivities or by reverse mode."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal, NamedTuple, get_args
 
@@ -19,6 +19,7 @@ from ..engine import (
     Batch,
     Progress,
     Reason,
+    Rows,
     Watched,
     full_precision,
     interruptibly,
@@ -28,7 +29,6 @@ from ..engine import (
 from ..loop import Metric, Trial, parameter, trial_report
 
 Mode = Literal["auto", "forward", "reverse"]
-Rows = Callable[[int, int], np.ndarray]
 
 # Forward sensitivities cost one more copy of the state for each number, in code and in time.
 _MOST_FORWARD = 32
@@ -151,6 +151,7 @@ class Sensitivities:
         """Each run is differentiated alone, so that one which diverges cannot touch another."""
         execution = self.sweep.execution
         self.sweep.accuracy.check_attainable(execution.precision)
+        device = execution.devices("the derivatives are taken in reverse mode")[0]
         size = 1 if execution.device == "cpu" else _ROWS_PER_GPU_CALL
 
         def cast(leaf: Any) -> Any:
@@ -163,7 +164,7 @@ class Sensitivities:
             padded: Any = np.resize(block, (size, block.shape[1]))
             with (
                 jax.enable_x64(execution.precision == "float64"),
-                jax.default_device(execution.devices()[0]),
+                jax.default_device(device),
                 full_precision(execution.device),
             ):
                 results = _pull_back(trial, accuracy, padded, self._wrt)
@@ -182,7 +183,7 @@ class Sensitivities:
                         progress(min(len(pieces) * size, count), count)
             return pieces
 
-        pieces = interruptibly(whole, accuracy, execution.devices()[0])
+        pieces = interruptibly(whole, accuracy, device)
         return jax.tree.map(lambda *parts: np.concatenate(parts), *pieces)
 
 

@@ -2,7 +2,7 @@ import pytest
 from models import autonomous
 
 import adaptivectl as ac
-from adaptivectl.compiler import _cache
+from adaptivectl.compiler.targets import _cache
 
 
 def test_code_is_reused_unless_the_model_is_edited_or_the_entry_damaged(tmp_path, monkeypatch):

@@ -12,9 +12,9 @@ from jax import lax
 from native import Once, flushed, natively
 
 import adaptivectl  # noqa: F401  (float64)
-from adaptivectl.compiler import as_derivative, sparse, subroutine
-from adaptivectl.compiler._kernel import Program
-from adaptivectl.compiler._machine import host
+from adaptivectl.compiler import Program, as_derivative, sparse, subroutine
+from adaptivectl.compiler.targets._machine import host
+from adaptivectl.compiler.targets.simd._kernel import Code
 
 # Each seed is a program of about 150 operations. Raise it for a longer search.
 SEEDS = int(os.environ.get("ADAPTIVECTL_TEST_SEEDS", "2"))
@@ -278,7 +278,7 @@ def test_only_a_zero_marked_as_sparse_vanishes_beside_infinity():
 
 
 def test_padding_of_a_derivative_vanishes_but_a_zero_in_the_value_does_not(monkeypatch):
-    monkeypatch.setattr("adaptivectl.compiler._lowering._SHORTEST_ROUTINE", 1)
+    monkeypatch.setattr("adaptivectl.compiler.graph._lowering._SHORTEST_ROUTINE", 1)
 
     def function(x):
         model = subroutine(lambda v: (jnp.sum(jnp.append(v, 1.0) * x[1:3]), 0 * v * x[2]))
@@ -292,6 +292,6 @@ def test_a_sparse_matrix_costs_in_proportion_to_its_entries():
     def lines(size):
         matrix = np.eye(size, k=1) - 2 * np.eye(size) + np.eye(size, k=-1)
         row = jax.ShapeDtypeStruct((size,), float)
-        return Program(Once(lambda x: matrix @ x), row, host()).ir.count("\n")
+        return Code(Program(Once(lambda x: matrix @ x), row), host()).ir.count("\n")
 
     assert lines(128) < 5 * lines(32)

@@ -1,6 +1,7 @@
 """Native code against NumPy and XLA."""
 
 import functools
+import math
 import platform
 from unittest import mock
 
@@ -16,9 +17,11 @@ from jax.extend.random import threefry2x32_p
 from native import Once, flushed, natively
 
 import adaptivectl  # noqa: F401  (float64)
-from adaptivectl.compiler import Kernel, Unsupported, subroutine
-from adaptivectl.compiler._kernel import Program
-from adaptivectl.compiler._machine import Target, host, object_code
+from adaptivectl.compiler import Kernel, Program, Unsupported, subroutine
+from adaptivectl.compiler.targets._machine import Target, host, object_code
+from adaptivectl.compiler.targets.simd._kernel import Code
+
+PRECISIONS = pytest.mark.parametrize("dtype", [np.float64, np.float32])
 
 
 def assert_same_as_xla(function, rows, *shared, target=None):
@@ -29,14 +32,21 @@ def assert_same_as_xla(function, rows, *shared, target=None):
         np.testing.assert_allclose(ours, theirs, rtol=1e-9, atol=1e-11)
 
 
-def whole_range(seed):
-    random = np.random.default_rng(seed)
-    any_bits = random.integers(0, 2**64, 20_000, np.uint64).view(float)
+def whole_range(seed, dtype=np.float64):
+    random, limits = np.random.default_rng(seed), np.finfo(dtype)
+    any_bits = np.frombuffer(random.bytes(20_000 * limits.bits // 8), dtype)
     scaled = random.uniform(-1, 1, 60_000) * 10 ** random.uniform(-3, 3, 60_000)
     near_one = random.choice([-1, 1], 2000) * (1 + random.normal(size=2000) * 1e-6)
-    quarter_turns = random.integers(1, 10**8, 2000) * (np.pi / 2)
-    edges = [0.0, -0.0, np.inf, -np.inf, np.nan, 1, -1, 2, -3, 0.5, 3e-308, 709.7, 710.3, -708]
-    return flushed(np.concatenate([any_bits, scaled, near_one, quarter_turns, edges]))
+    quarter_turns = np.floor(10 ** random.uniform(0, 12, 4000)) * (np.pi / 2)
+    top, least = np.log(limits.max), limits.tiny
+    edges = [0.0, -0.0, np.inf, -np.inf, np.nan, 1, -1, 2, -3, 0.5, 1.3 * least]
+    edges += [top - 0.1, top + 0.5, np.log(least) + 0.4]
+    return flushed(np.concatenate([any_bits, scaled, near_one, quarter_turns, edges], dtype=dtype))
+
+
+def rounded(function, *args):
+    with np.errstate(all="ignore"):
+        return function(*(x.astype(np.float64) for x in args)).astype(args[0].dtype)
 
 
 def assert_within_ulps(actual, expected, ulps):
@@ -77,31 +87,32 @@ def assert_within_ulps(actual, expected, ulps):
         "round",
     ],
 )
-def test_elementary_function_is_within_four_ulps_of_numpy(name):
-    x = whole_range(0)
-    with np.errstate(all="ignore"):
-        expected = getattr(np, name)(x)
-    assert_within_ulps(natively(lambda r: getattr(jnp, name)(r[0]), x[:, None]), expected, 4)
+@PRECISIONS
+def test_elementary_function_is_within_four_ulps_of_numpy(name, dtype):
+    x = whole_range(0, dtype)
+    actual = natively(lambda r: getattr(jnp, name)(r[0]), x[:, None])
+    assert_within_ulps(actual, rounded(getattr(np, name), x), 4)
 
 
 @pytest.mark.parametrize("name", ["arctan2", "fmod", "power"])
-def test_function_of_two_arguments_is_close_to_numpy(name):
-    x, y = whole_range(1), whole_range(2)
+@PRECISIONS
+def test_function_of_two_arguments_is_close_to_numpy(name, dtype):
+    x, y = whole_range(1, dtype), whole_range(2, dtype)
     edges = np.array(np.meshgrid(x[-14:], y[-14:])).reshape(2, -1)
     x, y = np.concatenate([[x, y], edges], axis=1)
-    with np.errstate(all="ignore"):
-        expected = getattr(np, name)(x, y)
-    ulps = 4 + np.abs(np.nan_to_num(y)) / 2 if name == "power" else 4
+    ulps = 4 + np.where(np.isnan(y), 0, np.abs(y)) / 2 if name == "power" else 4
     operation = {"arctan2": jax.lax.atan2, "fmod": jax.lax.rem, "power": jax.lax.pow}[name]
     actual = natively(lambda r: operation(*r), np.column_stack([x, y]))
-    assert_within_ulps(flushed(actual), expected, ulps)  # the C library's fmod does not flush
+    assert_within_ulps(actual, rounded(getattr(np, name), x, y), ulps)
 
 
-def test_logistic_and_erf_are_close_to_scipy():
-    x = np.linspace(-700, 40, 5000)
-    logistic, erf = natively(lambda r: (jax.lax.logistic(r[0]), jax.lax.erf(r[0])), x[:, None])
-    assert_within_ulps(logistic, scipy.special.expit(x), 4)
-    assert_within_ulps(erf, scipy.special.erf(x), 4)
+@PRECISIONS
+def test_logistic_and_erf_are_close_to_scipy_and_the_c_library(dtype):
+    x, functions = whole_range(3, dtype), (jax.lax.logistic, jax.lax.erf, jax.lax.erfc)
+    logistic, erf, erfc = natively(lambda r: [f(r[0]) for f in functions], x[:, None])
+    assert_within_ulps(logistic, rounded(scipy.special.expit, x), 4)
+    assert_within_ulps(erf, rounded(np.vectorize(math.erf), x), 4)
+    assert_within_ulps(erfc, rounded(np.vectorize(math.erfc), x), 8)
 
 
 def matrix(x):
@@ -190,7 +201,7 @@ def test_random_composition_gives_what_xla_gives(program):
 
 
 def test_shared_arrays_subroutines_and_tables(monkeypatch):
-    monkeypatch.setattr("adaptivectl.compiler._lowering._SHORTEST_ROUTINE", 10)
+    monkeypatch.setattr("adaptivectl.compiler.graph._lowering._SHORTEST_ROUTINE", 10)
 
     def function(x, table, gain):
         field = subroutine(lambda v: jnp.linalg.solve(positive_definite(v), jnp.sin(v / gain)) + x)
@@ -225,7 +236,7 @@ def test_tables_of_any_shape_give_what_xla_gives(shape):
 def test_a_longer_table_takes_no_more_code():
     def lines(size):
         iteration = Once(read_tables, (np.ones((8, size, size)),))
-        return Program(iteration, jax.ShapeDtypeStruct((4,), float), host()).ir.count("\n")
+        return Code(Program(iteration, jax.ShapeDtypeStruct((4,), float)), host()).ir.count("\n")
 
     assert lines(40) < 1.1 * lines(10)
 
@@ -238,7 +249,7 @@ def test_hard_work_on_shared_arrays_alone_is_done_beforehand_for_each_job():
         return turned @ x + jax.lax.lgamma(square[0, 0])
 
     first, second = np.random.default_rng(0).normal(size=(2, 12, 12))
-    kernel = Kernel(Once(function, (first,)), jax.ShapeDtypeStruct((4,), float))
+    kernel = Kernel(Program(Once(function, (first,)), jax.ShapeDtypeStruct((4,), float)))
     job = kernel.job([second], ROWS)
     job.work()
     expected = jax.jit(jax.vmap(function, (0, None)))(ROWS, second)
@@ -282,8 +293,10 @@ AVX2 = Target("x86_64-unknown-linux-gnu", "haswell", "+avx,+avx2,+fma")
 )
 @pytest.mark.parametrize("most_nodes", [0, 10**6], ids=["as a large program", "as a small one"])
 def test_code_compiles_for_other_processors(target, magic, most_nodes, monkeypatch):
-    monkeypatch.setattr("adaptivectl.compiler._kernel._MOST_NODES_REORDERED", most_nodes)
-    program = Program(Once(sample_program), jax.ShapeDtypeStruct((4,), float), target)
+    monkeypatch.setattr(
+        "adaptivectl.compiler.targets.simd._kernel._MOST_NODES_REORDERED", most_nodes
+    )
+    program = Code(Program(Once(sample_program), jax.ShapeDtypeStruct((4,), float)), target)
     assert object_code(program.ir, target).startswith(magic)
 
 
@@ -317,14 +330,16 @@ class Countdown(eqx.Module):
 
 @pytest.fixture(scope="module")
 def countdown():
-    return Kernel(Countdown(), jax.ShapeDtypeStruct((1,), float))
+    return Kernel(Program(Countdown(), jax.ShapeDtypeStruct((1,), float)))
 
 
 @given(st.lists(st.integers(0, 30), min_size=1, max_size=200), st.integers(0, 60))
 def test_every_row_is_run_once_however_the_work_is_paused(countdown, lengths, steps):
     counts = np.array(lengths, float)
     job = countdown.job((), counts[:, None])
-    with mock.patch("adaptivectl.compiler._kernel._BRIEF_WORK", steps * countdown.work_cells):
+    with mock.patch(
+        "adaptivectl.compiler.targets.simd._kernel._BRIEF_WORK", steps * countdown.work_cells
+    ):
         rest = job.work(briefly=True)
     assert rest or max(lengths) < steps
     if rest:
@@ -378,7 +393,7 @@ def test_state_is_replaced_in_place_only_after_it_has_been_read(moves):
         step = functools.partial(iteration.step, row)
         return iteration.result(row, jax.lax.while_loop(going, step, iteration.start(row)))
 
-    with mock.patch("adaptivectl.compiler._lowering._SHORTEST_ROUTINE", 10):
-        job = Kernel(iteration, jax.ShapeDtypeStruct((4,), float)).job((), ROWS)
+    with mock.patch("adaptivectl.compiler.graph._lowering._SHORTEST_ROUTINE", 10):
+        job = Kernel(Program(iteration, jax.ShapeDtypeStruct((4,), float))).job((), ROWS)
     job.work()
     np.testing.assert_allclose(job.results(), jax.jit(jax.vmap(run))(ROWS), atol=1e-10)

@@ -11,14 +11,15 @@ import pytest
 from native import Once
 
 import adaptivectl  # noqa: F401  (float64)
-from adaptivectl.compiler import Kernel, _emit, subroutine
+from adaptivectl.compiler import Kernel, Program, subroutine
+from adaptivectl.compiler.targets.simd import _emit
 
 SEEDS = int(os.environ.get("ADAPTIVECTL_TEST_SEEDS", "6"))
 
 
 @pytest.fixture(autouse=True)
 def short_routines(monkeypatch):
-    monkeypatch.setattr("adaptivectl.compiler._lowering._SHORTEST_ROUTINE", 10)
+    monkeypatch.setattr("adaptivectl.compiler.graph._lowering._SHORTEST_ROUTINE", 10)
 
 
 class Tangle(eqx.Module):
@@ -85,7 +86,9 @@ def test_nested_branches_and_calls_give_what_xla_gives(seed):
         step = functools.partial(iteration.step, row)
         return iteration.result(row, jax.lax.while_loop(going, step, iteration.start(row)))
 
-    job = Kernel(iteration, jax.ShapeDtypeStruct(rows.shape[1:], float)).job([iteration.gain], rows)
+    job = Kernel(Program(iteration, jax.ShapeDtypeStruct(rows.shape[1:], float))).job(
+        [iteration.gain], rows
+    )
     job.work()
     np.testing.assert_allclose(job.results(), jax.jit(jax.vmap(run))(rows), atol=1e-9)
 
@@ -105,5 +108,5 @@ def test_a_call_within_two_branches_waits_for_both(monkeypatch):
         return found
 
     monkeypatch.setattr(_emit, "segments", recorded)
-    Kernel(Once(function), jax.ShapeDtypeStruct((4,), float))
+    Kernel(Program(Once(function), jax.ShapeDtypeStruct((4,), float)))
     assert [len(part.conditions) for part in parts if part.call] == [2]

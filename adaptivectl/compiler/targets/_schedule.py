@@ -1,4 +1,4 @@
-"""Cuts a long computation into segments, each short enough to run as a tight loop."""
+"""Orders a computation so that few values are live, and finds the parts that can be skipped."""
 
 import functools
 import itertools
@@ -7,11 +7,9 @@ from collections import Counter, defaultdict
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-import numpy as np
-
+from ..graph._nodes import Level, Node, needed
 from ._delay import put_off
-from ._graph import Level, Node, needed
-from ._interleave import interleaved, latency
+from ._interleave import latency
 
 # Skipping fewer operations than this would not pay for the test.
 _SHORTEST_BRANCH = 24
@@ -44,35 +42,19 @@ def _extra(op: str, value: Node, data: Any = None) -> Node:
     return Node(value.graph, op, (value,), value.dtype, data, Level.STEP)
 
 
-def segments(writes: list[Write], level: Level, length: int) -> list[Segment]:
-    """All that `writes` need, in runs of about `length`, cut where few values are live.
+def scheduled(writes: list[Write], level: Level) -> list[Segment]:
+    """All that `writes` need, in the longest runs that share their conditions.
 
-    Each write appears as a node whose op is "store". A call stands alone, and leaves its
-    results in memory.
+    Each write appears as a node whose op is "store". A call stands alone, and its results do not
+    appear.
     """
     kept = {write.value for write in writes}
     nodes = needed(kept, level)[0]
     branches = _branches(nodes, kept)
     order = put_off(_branches_together(_depth_first(nodes, kept), branches), kept, branches)
     order = [node for node in _with_stores(order, writes, branches) if node.op != "result"]
-    last_use = {arg: index for index, node in enumerate(order) for arg in node.args}
-    change = np.zeros(len(order) + 2, int)
-    for index, node in enumerate(order):
-        change[index + 1] += 1
-        change[last_use.get(node, index) + 1] -= 1
-    live = np.cumsum(change)
-
-    cuts, window = [0], 2 * length // 3
-    for _, run in itertools.groupby(order, lambda n: n if n.op == "call" else branches.get(n)):
-        end = cuts[-1] + len(list(run))
-        while end - cuts[-1] > 1.5 * length:
-            first = cuts[-1] + window
-            cuts.append(first + int(np.argmin(live[first : first + window])))
-        cuts.append(end)
-    return [
-        Segment(interleaved(order[a:b]), tuple(s.condition for s in branches.get(order[a], ())))
-        for a, b in itertools.pairwise(cuts)
-    ]
+    runs = itertools.groupby(order, lambda n: (n.op == "call" and n, branches.get(n, ())))
+    return [Segment(list(run), tuple(b.condition for b in nest)) for (_, nest), run in runs]
 
 
 class Effort(NamedTuple):

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ._graph import BOOL, I32, I64, Graph, Level, Node, Unsupported
-from ._rules import RULES, add, constants, each, fold, maximum, minimum, multiply, rank, rule
+from ._nodes import BOOL, I32, I64, Graph, Level, Node, Unsupported
+from ._reductions import fold
+from ._rules import RULES, add, constants, each, maximum, minimum, multiply, rank, rule
 
 # From this length on, a shared table is read from memory and not selected from.
 _SHORTEST_TABLE = 8
@@ -30,9 +31,10 @@ def _read(array: np.ndarray, index: Sequence[Node]) -> Node:
     if not index:
         return array.item()
     if array.size >= _SHORTEST_TABLE and all(node.level <= Level.SHARED for node in array.flat):
-        place = index[0].to(I64)
+        whole = I64 if any(i.dtype.itemsize == 8 for i in index) else I32
+        place = index[0].to(whole)
         for i, size in zip(index[1:], array.shape[1:], strict=True):
-            place = place * size + i.to(I64)
+            place = place * size + i.to(whole)
         return place.graph.apply("lookup", (place,), array.flat[0].dtype, tuple(array.flat))
     chosen, *options = (_read(array[k, ...], index[1:]) for k in range(len(array)))
     for position, option in enumerate(options, start=1):

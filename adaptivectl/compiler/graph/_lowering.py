@@ -12,7 +12,7 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 from . import _indexing, _linear_algebra  # noqa: F401  (they register their rules)
 from ._beforehand import Beforehand, is_hard, is_long
-from ._graph import BOOL, MOST_NODES, Graph, Level, Node, Routine, Unsupported, flat, needed
+from ._nodes import BOOL, MOST_NODES, Graph, Level, Node, Routine, Unsupported, flat, needed
 from ._rules import RULES, apply_rule, check_understood, constants, each
 from ._sparsity import spread
 
@@ -64,9 +64,9 @@ def scan_layout(body: Any, inputs: Sequence[Any], outputs: Sequence[Any]) -> tup
 class Lowering:
     """Evaluates jaxprs on arrays of nodes, all in one graph."""
 
-    def __init__(self, *, only_if_faster: bool = False) -> None:
+    def __init__(self, graph: Graph, *, only_if_faster: bool = False) -> None:
         self._only_if_faster = only_if_faster
-        self.graph, self.beforehand = Graph(), Beforehand()
+        self.graph, self.beforehand = graph, Beforehand()
         self._left: dict[Any, list[np.ndarray]] = {}
         self._routines: dict[Any, tuple[Any, list[Node], list[np.ndarray], Routine | None]] = {}
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from ._graph import Node
+from ..graph._nodes import Node
 
 
 def put_off(

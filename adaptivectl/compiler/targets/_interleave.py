@@ -3,7 +3,7 @@
 import bisect
 from collections import Counter, defaultdict
 
-from ._graph import Node
+from ..graph._nodes import Node
 
 # Typical of current processors, in cycles.
 _LATENCIES = {"fma": 4, "mul": 3, "lookup": 5, "div": 13, "sqrt": 20, "bitcast": 0, "neg": 0}

@@ -9,8 +9,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from ._graph import BOOL, I32, MOST_NODES, Graph, Node, Unsupported
-from ._rules import constants, converted, each, masked_product, multiply, rule, total
+from ._nodes import BOOL, I32, MOST_NODES, Graph, Node, Unsupported
+from ._reductions import total
+from ._rules import constants, converted, each, masked_product, multiply, rule
 
 
 @rule("dot_general")

@@ -6,7 +6,7 @@ structural zero stands for a term that is absent, and so vanishes from any produ
 
 import enum
 import operator
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -167,9 +167,13 @@ _COMPARISONS = frozenset(("lt", "le", "eq"))
 
 
 class Graph:
-    """The nodes of one program, in an order in which they can be computed."""
+    """The nodes of one program, in an order in which they can be computed.
 
-    def __init__(self) -> None:
+    An elementary function is one node, unless a target gives `expansions` of them by name.
+    """
+
+    def __init__(self, expansions: Mapping[str, Callable[..., Node]] | None = None) -> None:
+        self._expansions = expansions
         self.nodes: list[Node] = []
         self._known: dict[Any, Node] = {}
         self.never_minus_zero: set[Node] = set()
@@ -211,6 +215,9 @@ class Graph:
                 node = self._add(op, args, dtype, data, level)
             self._known[key] = node
         return node
+
+    def function(self, name: str, *args: Node) -> Node:
+        return self._expansions[name](*args) if self._expansions else self.apply(name, args)
 
     def _add(self, op: str, args: tuple[Node, ...], dtype: Any, data: Any, level: Level) -> Node:
         if len(self.nodes) >= MOST_NODES:

@@ -6,13 +6,16 @@ straight, its code would overflow the processor's instruction caches.
 """
 
 import itertools
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
-from ._allocation import allocate
-from ._graph import Level, Node, Routine, needed
-from ._instructions import Writer
-from ._schedule import Segment, Write, segments
+from ...graph._nodes import Level, Node, Routine, needed
+from .._instructions import METADATA
+from .._schedule import Segment, Write
+from .._shared import SharedCells
+from .._allocation import allocate
+from .._segments import segments
+from ._vectors import VectorWriter
 
 _ARGUMENTS = "ptr %shared, ptr %block, ptr %scratch, i64 %lanes"
 # A routine reads its parameters from one run of scratch cells, and writes its results to another.
@@ -33,40 +36,22 @@ class Shape(NamedTuple):
 
 
 class Module:
-    """The functions of one kernel, and the cells that they agree on. `ordered` is `Writer`'s."""
+    """One kernel's functions, and the cells that they agree on. `ordered` is `VectorWriter`'s."""
 
     def __init__(
-        self, shape: Shape, shared: Iterable[Node], block: Mapping[Node, int], *, ordered: bool
+        self, shape: Shape, shared: SharedCells, block: Mapping[Node, int], *, ordered: bool
     ) -> None:
         self.shape, self.ordered = shape, ordered
         self.places = {node: Place("block", cell) for node, cell in block.items()}
-        self.shared: list[Node] = list(shared)
+        self.shared = shared
         self.scratch_cells = 0
         self.definitions: dict[str, str] = {}
-        self._shared_cells = {node: cell for cell, node in enumerate(self.shared)}
-        self._tables: dict[tuple[Node, ...], int] = {}
         self._routines: dict[Routine, str] = {}
 
     def new_scratch(self, cells: int) -> int:
         """The first of that many unused cells."""
         self.scratch_cells += cells
         return self.scratch_cells - cells
-
-    def shared_cell(self, node: Node) -> int:
-        if node not in self._shared_cells:
-            self._shared_cells[node] = len(self.shared)
-            self.shared.append(node)
-        return self._shared_cells[node]
-
-    def table(self, nodes: tuple[Node, ...]) -> int:
-        """The first of consecutive shared cells that hold `nodes`."""
-        if nodes not in self._tables:
-            first = self._shared_cells.get(nodes[0], 0)
-            if tuple(self.shared[first : first + len(nodes)]) != nodes:
-                first = len(self.shared)
-                self.shared.extend(nodes)
-            self._tables[nodes] = first
-        return self._tables[nodes]
 
     def routine(self, routine: Routine) -> str:
         """Its name."""
@@ -92,15 +77,14 @@ class Module:
             'attributes #0 = { nounwind noinline alignstack=64 "stackrealign" '
             '"min-legal-vector-width"="512" "prefer-vector-width"="512" }'
         )
-        metadata = '!0 = !{}\n!1 = !{!"branch_weights", i32 1, i32 100000}'
-        return "\n".join([*self.definitions.values(), attributes, metadata])
+        return "\n".join([*self.definitions.values(), attributes, METADATA])
 
 
 class _Function:
     def __init__(self, module: Module, level: Level, frames: tuple[str, ...] = ()) -> None:
         self._module, self._level, self._frames = module, level, frames
         width = 1 if level == Level.SHARED else module.shape.width
-        self._writer = Writer(width, module.definitions, self._load, ordered=module.ordered)
+        self._writer = VectorWriter(width, module.definitions, self._load, ordered=module.ordered)
         self._places = dict(module.places)
         self._areas = {"shared": "%shared"}
         self._prepared: set[int] = set()
@@ -153,7 +137,7 @@ class _Function:
         writer.branch(writer.emit(f"icmp ne i64 {meeting}, 0"), f"{name}.start", f"{name}.end")
 
     def define_prepare(self) -> None:
-        for cell, node in enumerate(self._module.shared):  # which grows as tables are met
+        for cell, node in enumerate(self._module.shared.nodes):  # which grows as tables are met
             self._share(node, cell)
         self._close("prepare")
 
@@ -205,7 +189,7 @@ class _Function:
         elif node.op == "copy":
             writer.values[node] = writer.value(node.args[0])
         elif node.op == "lookup":
-            first = module.table(node.data)
+            first = module.shared.table(node.data)
             if self._level == Level.SHARED:
                 for cell, entry in enumerate(node.data, first):
                     self._share(entry, cell)
@@ -221,7 +205,7 @@ class _Function:
     def _load(self, node: Node) -> str:
         if node.level > Level.SHARED:
             return self._writer.load(self._address(self._places[node]), node.dtype)
-        address = self._address(Place("shared", self._module.shared_cell(node)))
+        address = self._address(Place("shared", self._module.shared.cell(node)))
         return self._writer.broadcast(address, node.dtype, invariant=self._level > Level.SHARED)
 
     def _close(self, name: str) -> None:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ._graph import Node
+from ..graph._nodes import Node
 from ._schedule import Segment
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array
 
-from ._graph import Graph, Node
+from ._nodes import Graph, Node
 from ._rules import each, rule
 
 _SPARSE, _DERIVATIVE = "adaptivectl_sparse", "adaptivectl_derivative"

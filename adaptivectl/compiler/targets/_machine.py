@@ -20,12 +20,20 @@ class Target(NamedTuple):
         features = self.features.split(",")
         return 8 if "+avx512f" in features else 4 if "+avx" in features else 2
 
+    @property
+    def is_gpu(self) -> bool:
+        return self.triple.startswith("nvptx")
+
     def machine(self) -> Any:
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()
         return llvm.Target.from_triple(self.triple).create_target_machine(
-            cpu=self.cpu, features=self.features, opt=2, jit=True
+            cpu=self.cpu, features=self.features, opt=2, jit=not self.is_gpu
         )
+
+
+# The oldest card that is served. The driver compiles this PTX for any later one.
+GPU = Target("nvptx64-nvidia-cuda", "sm_75", "")
 
 
 @functools.cache
@@ -35,11 +43,16 @@ def host() -> Target:
 
 
 def object_code(ir: str, target: Target) -> bytes:
+    """For a GPU, it is PTX."""
     # The graph has shared and folded what there is, so LLVM's IR passes would only cost time.
     module = llvm.parse_assembly(ir, llvm.create_context())
     module.triple = target.triple
     module.verify()
-    return bytes(target.machine().emit_object(module))
+    machine = target.machine()
+    if not target.is_gpu:
+        return bytes(machine.emit_object(module))
+    module.data_layout = str(machine.target_data)
+    return str(machine.emit_assembly(module)).encode()
 
 
 class Library:

@@ -15,7 +15,7 @@ cell after that one is its count of fresh lanes.
 
 from string import Template
 
-from ._graph import Unsupported
+from ...graph._nodes import Unsupported
 
 ROW_CELL, DONE_CELL, FIRST_FREE_CELL = 0, 1, 2
 # The counters that threads share, one cache line apart. That of rows taken comes first.

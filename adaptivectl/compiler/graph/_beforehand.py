@@ -11,8 +11,8 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from ._graph import Level, flat
-from ._rules import ARITHMETIC
+from ._nodes import Level, flat
+from ._reductions import ARITHMETIC
 
 _CUBIC_WORK = {"lu", "cholesky"}
 _LARGEST_UNROLLED = 10

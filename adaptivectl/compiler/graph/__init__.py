@@ -1,0 +1,1 @@
+"""Turns JAX functions into a graph of scalar operations, exactly."""

@@ -1,0 +1,1 @@
+"""Reads a graph as code for a processor or a GPU."""

@@ -1,0 +1,1 @@
+"""Runs an iteration on NVIDIA GPUs, with one row in each thread."""
