@@ -4,16 +4,13 @@ The source has every constant folded and every repeat shared: what a careful per
 by hand. Each peer supplies the functions that it calls.
 """
 
-from unittest import mock
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from adaptivectl.compiler import _rules
-from adaptivectl.compiler.graph._nodes import Level, needed
 from adaptivectl.compiler.graph._lowering import Lowering
+from adaptivectl.compiler.graph._nodes import Graph, Level, needed
 from adaptivectl.loop import Dynamics
 
 FUNCTIONS = ["sin", "cos", "tan", "exp", "log", "tanh", "atan", "asin", "asinh"]
@@ -68,16 +65,9 @@ class Equations:
     def source(self):
         """The text of `field(t, y, out)`."""
         traced = jax.make_jaxpr(self.field)(0.0, np.zeros(self.size))
-        lowering = Lowering()
+        lowering = Lowering(Graph())
         t, y = (lowering.inputs(np.zeros(shape), Level.STEP) for shape in ((), self.size))
-        with (
-            mock.patch.dict(_rules._ELEMENTWISE, pow=kept_whole("pow")),
-            mock.patch.dict(
-                _rules.RULES,
-                {name: whole_rule(name) for name in FUNCTIONS if name not in ("abs", "pow")},
-            ),
-        ):
-            (rates,) = lowering.call(traced, [t, y])
+        (rates,) = lowering.call(traced, [t, y])
         names = {t.item(): "t"} | {node: f"y[{k}]" for k, node in enumerate(y)}
 
         def name(node):
@@ -89,21 +79,6 @@ class Equations:
             lines.append(f"{names[node]} = {expression(node.op, [name(a) for a in node.args])}")
         lines += [f"out[{k}] = {name(node)}" for k, node in enumerate(rates)]
         return "def field(t, y, out):\n    " + "\n    ".join(lines)
-
-
-def kept_whole(name):
-    """The function as one node, for the peer's own library to evaluate."""
-
-    def apply(*args):
-        if all(arg.is_constant for arg in args):
-            return args[0].like(getattr(np, name)(*(arg.data for arg in args)))
-        return args[0].apply(name, *args[1:])
-
-    return apply
-
-
-def whole_rule(name):
-    return lambda graph, *arrays, **_: _rules.each(kept_whole(name), *arrays)
 
 
 def expression(op, args):

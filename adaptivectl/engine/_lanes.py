@@ -17,7 +17,7 @@ from ._leg import Leg, Point, first_point
 from ._methods import Attempt, Method, from_diffrax
 from ._rosenbrock import Rosenbrock, slopes_in
 from ._supervision import Accuracy, Watch
-from ._system import Reason, System, choose, frozen, greater, lesser, typical_size
+from ._system import Reason, System, afresh, choose, frozen, greater, lesser, typical_size
 from ._verner import VERNER
 
 # Most runs end sooner than this, and are spared the test for stiffness.
@@ -176,8 +176,9 @@ class Lanes(eqx.Module):
 
         def count() -> Array:
             # In units of each number's own motion, so that no choice of units hides a fast mode.
-            unit = abs(y - old.y) + old.gauge.blur(old.y)
-            fast, limit = jax.vmap(mean_square)(stiffness * (tried / unit))
+            y0 = afresh(old.y)
+            unit = abs(y - y0) + old.gauge.blur(y0)
+            fast, limit = jax.vmap(mean_square)(stiffness * (1 / unit))
             weight = jnp.where(fast > limit, min(1.0, _STIFF_STATES / y.size) ** 2, 0)
             allowed = tried * (_STIFF_STEPS_FOR_WHOLE_RUN / t1)
             return greater(lane.stiff_steps + weight - allowed, 0.0)

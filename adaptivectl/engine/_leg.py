@@ -15,7 +15,7 @@ from ._lookout import look
 from ._methods import Attempt
 from ._supervision import LONGEST_STEP, Accuracy, Marks, Watch
 from ._surfaces import Surfaces
-from ._system import Ending, Sizes, Span, System, choose, frozen, lesser, random_shares
+from ._system import Ending, Sizes, Span, System, afresh, choose, frozen, lesser, random_shares
 
 # How far a value may be from the true one, in the errors that a step is allowed.
 _ERRORS_ADDED_UP = 30.0
@@ -112,7 +112,11 @@ class Leg(NamedTuple):
         surfaces = Surfaces(leg.watched, t0, y0, differentiated=self.differentiated)
         blur = gauge.blur(y1) * random_shares(np.random.default_rng(0), y1)
         sight = look(surfaces, lambda f: frozen(at(f)), blur, brief)
-        stride = Stride(y0, y1, error, abs(y1 - y0) + abs(slope), sight.jumped | brief)
+
+        def stride_between(y0: Array, y1: Array) -> Stride:
+            return Stride(y0, y1, error, abs(y1 - y0) + abs(slope), sight.jumped | brief)
+
+        stride = stride_between(y0, y1)
         tolerances = leg.tolerances(accuracy, y0)
 
         def marks(gauge: Gauge) -> Marks:
@@ -125,7 +129,8 @@ class Leg(NamedTuple):
             return choose(sight.jumped, found.times(across), found)
 
         def raised() -> tuple[Array, ...]:
-            found = gauge.with_rounding(tolerances, stride, leg.field, t0, attempt.response, brief)
+            own, again = afresh(gauge), stride_between(*afresh((y0, y1)))
+            found = own.with_rounding(tolerances, again, leg.field, t0, attempt.response, brief)
             return found[1:]
 
         # A switch is cause enough for an error, and must not be taken for rounding.

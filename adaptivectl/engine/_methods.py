@@ -74,20 +74,17 @@ class RungeKutta(NamedTuple):
     error_order: int
 
     def attempt(self, field: Field, t: Array, step: Array, y: Array, rate: Array) -> Attempt:
-        rates = [rate]
+        rates, stage = [rate], y
         for node, weights in zip(self.nodes, self.stages, strict=True):
-            stage = combine(weights, rates, y, step)
+            before, stage = stage, combine(weights, rates, y, step)
             rates.append(field(t + float(node) * step, stage))
 
         def dense(fraction: Any) -> Array:
             return combine([_horner(row, fraction) for row in self.interpolant], rates, y, step)
 
         # The last two stages of the default pairs share their time, so their difference measures
-        # the fastest eigenvalue (Hairer and Wanner, Solving ODEs II, section IV.2). It is worked
-        # out from the rates, which are kept in any case.
-        before, last = (np.pad(row, (0, len(rates) - len(row))) for row in self.stages[-2:])
-        gap = combine(last - before, rates)
-        stiffness = jnp.stack([rates[-1] - rates[-2], _STIFF_STEP * gap])
+        # the fastest eigenvalue (Hairer and Wanner, Solving ODEs II, section IV.2).
+        stiffness = jnp.stack([step * (rates[-1] - rates[-2]), _STIFF_STEP * (stage - before)])
         error = combine(self.error_weights, rates, scale=step)
         slopes, response = (step * rate, step * rates[-1]), functools.partial(mul, frozen(step))
         return Attempt(stage, error, rates[-1], dense, slopes, response, stiffness)

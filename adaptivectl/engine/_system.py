@@ -199,6 +199,11 @@ def choose_lazily(condition: Array, yes: Tree, no: Tree) -> Tree:
     return jax.lax.cond(condition, lambda: yes, lambda: no)
 
 
+def afresh(tree: Tree) -> Tree:
+    """For a rare branch: it repeats any work on `tree`, so that other steps need not keep that."""
+    return jax.lax.optimization_barrier(tree)
+
+
 def frozen(tree: Tree) -> Tree:
     """`tree`, whose arrays have no derivative."""
     return jax.tree.map(lambda v: jax.lax.stop_gradient(v) if is_traced(v) else v, tree)

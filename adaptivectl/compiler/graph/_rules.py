@@ -321,9 +321,20 @@ def _threefry(graph: Graph, *words: np.ndarray) -> list[np.ndarray]:
     return [x, y]
 
 
-@rule("copy", "stop_gradient", "optimization_barrier", "device_put", "stage")
+@rule("copy", "stop_gradient", "device_put", "stage")
 def _identity(graph: Graph, *arrays: np.ndarray) -> list[np.ndarray]:
     return list(arrays)
+
+
+@rule("optimization_barrier")
+def _barrier(graph: Graph, *arrays: np.ndarray) -> list[np.ndarray]:
+    """What is worked out from these is not shared with any repeat of it elsewhere."""
+
+    def distinct(node: Node) -> Node:
+        identity = len(graph.nodes)
+        return graph.apply("same", (node,), data=identity) if node.level == Level.STEP else node
+
+    return [each(distinct, array) for array in arrays]
 
 
 @rule("broadcast_in_dim")

@@ -96,6 +96,8 @@ class Writer:
     def operation(self, node: Node) -> str:
         op, a, b = node.op, node.args[0], node.args[-1]
         floating = a.dtype.kind == "f"
+        if op == "same":
+            return self.value(a)
         if op == "div" and not floating:
             return self._whole_quotient(a, b)
         if op in ("max", "min"):

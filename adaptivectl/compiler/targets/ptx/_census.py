@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ._code import PRELUDE
+from ._loop import PRELUDE
 
 
 class Census(NamedTuple):

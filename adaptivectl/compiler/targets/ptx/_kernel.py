@@ -16,7 +16,8 @@ from .._machine import GPU
 from .._program import Program, any_failure_as_unsupported
 from ..simd._kernel import Kernel
 from ._census import COUNT, Census
-from ._code import BLOCK_THREADS, Code, result_offsets
+from ._code import Code, result_offsets
+from ._loop import BLOCK_THREADS
 from ._cuda import Function, Gpu
 from ._rows import FILL, Recipe
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ._code import PRELUDE
+from ._loop import PRELUDE
 
 _LISTED, _RANDOM, _SOBOL = range(3)
 _PCG64_MULTIPLIER = 0x2360ED051FC65DA44385DF649FCCF645

@@ -1,6 +1,6 @@
 """A graph as the scalar code of one thread, with real branches around what it can skip."""
 
-import itertools, os
+import itertools
 from collections import ChainMap, Counter, defaultdict
 from collections.abc import Callable, Iterable, MutableMapping
 from typing import Any, NamedTuple
@@ -23,8 +23,7 @@ class ThreadWriter(Writer):
 
     def load(self, address: str, node: Node, *, invariant: bool = False) -> str:
         kind = "i8" if node.dtype.kind == "b" else self.type_of(node)
-        vol = "volatile " * bool(os.environ.get("FORGET_") and "(3)" in address)
-        value = self.emit(f"load {vol}{kind}, {address}" + ", !invariant.load !0" * invariant)
+        value = self.emit(f"load {kind}, {address}" + ", !invariant.load !0" * invariant)
         return self.emit(f"trunc i8 {value} to i1") if node.dtype.kind == "b" else value
 
     def store(self, node: Node, address: str) -> None:
@@ -106,21 +105,24 @@ class Body:
             while [b.condition for b in branches] != list(part.conditions[: len(branches)]):
                 made = (node for node in self._writer.values if node in self._computed)
                 self._close(branches.pop(), [n for n in made if last_use.get(n, -1) >= index])
+            if not branches:
+                self._forget_loads()
             branches += map(self._open, part.conditions[len(branches) :])
-            for turn, node in enumerate(part.nodes):
-                if turn % int(os.environ.get("FORGET_") or 10**6) == 0 and os.environ.get("FORGET_"):
-                    for each in list(self._writer.values):
-                        if each.op == "input":
-                            for m in getattr(self._writer.values, "maps", [self._writer.values]):
-                                m.pop(each, None)
+            for node in part.nodes:
                 if node not in self._updates:
                     self._compute(node)
+
+    def _forget_loads(self) -> None:
+        """What is read again later takes no register meanwhile, once LLVM is kept from knowing."""
+        writer = self._writer
+        writer.values = {n: value for n, value in writer.values.items() if n in self._computed}
+        writer.lines.append('call void asm sideeffect "", "~{memory}"()')
 
     def _open(self, condition: Node) -> _Open:
         writer = self._writer
         met, name = writer.value(condition), f"branch{len(writer.lines)}"
         opened = _Open(condition, writer.label, f"{name}.end", writer.values)
-        writer.values = ChainMap({}, *getattr(opened.values, "maps", [opened.values]))
+        writer.values = ChainMap({}, opened.values)
         writer.branch(met, name, opened.end)
         return opened
 
