@@ -205,7 +205,7 @@ def with_python_control(equations):
     return lambda y0, t1, rtol: np.array([one(y, t1, rtol) for y in y0])
 
 
-def with_gradsolve(equations):
+def with_gradsolve(equations, device="cpu"):
     """Its fused kernel. None if it cannot translate the field: it would then call diffrax."""
     import gradsolve
     from gradsolve.warp.jax_field import UnsupportedRHS
@@ -223,7 +223,7 @@ def with_gradsolve(equations):
         problem = types.SimpleNamespace(
             name="benchmark", dim=equations.size, t0=0.0, t1=float(t1), is_stiff=False, f_jax=field
         )
-        options = {"engine": engine, "device": "cpu", "rtol": rtol, "atol": rtol / 100}
+        options = {"engine": engine, "device": device, "rtol": rtol, "atol": rtol / 100}
         return np.asarray(gradsolve.solve(problem, y0, np.zeros((len(y0), 1)), **options).y_final)
 
     try:

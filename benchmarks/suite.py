@@ -44,8 +44,8 @@ MAP_PEERS = {
 }
 
 
-def ours(case, task, starts, answer=False, rtol=1e-6):
-    options = {"t1": case.t1, "escape": case.escape, "rtol": rtol}
+def ours(case, task, starts, answer=False, rtol=1e-6, **options):
+    options |= {"t1": case.t1, "escape": case.escape, "rtol": rtol}
     if task == "gradient":
         options |= {"cost": EFFORT, "wrt": [case.gain], "per_start": True}
         return np.asarray(ac.gradient(case.loop, starts, **options)[1][case.gain])

@@ -3,9 +3,12 @@ import os
 
 import hypothesis
 import pytest
+from stand_in import has_gpu, stand_in
 
 import adaptivectl as ac
 
+# Several processes may share a GPU.
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 # JAX's caches hold millions of objects, which the collector would otherwise keep walking.
 gc.set_threshold(100_000)
 
@@ -29,6 +32,16 @@ def chain():
     """The single-neuron paper's first example."""
     neuron = ac.controllers.SingleNeuron(c=[1, 0.5, 0.5], eta=10)
     return ac.ClosedLoop(ac.plants.IntegratorChain(order=3), neuron)
+
+
+@pytest.fixture(params=["stand-in", pytest.param("real", marks=pytest.mark.gpu)])
+def gpu(request):
+    """What `device="gpu"` finds."""
+    if request.param == "stand-in":
+        with stand_in():
+            yield request.param
+    else:
+        yield request.param if has_gpu() else pytest.skip("needs a GPU")
 
 
 @pytest.fixture(params=["native", "xla", "diffrax"])

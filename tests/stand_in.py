@@ -14,6 +14,7 @@ from unittest import mock
 
 import numpy as np
 
+from adaptivectl import InputError
 from adaptivectl.compiler.targets._cache import cached_object_code
 from adaptivectl.compiler.targets._machine import Library, host
 from adaptivectl.compiler.targets.ptx import _cuda, _kernel
@@ -206,6 +207,12 @@ class Driver:
     def cuStreamSynchronize(self, stream):
         spoilt = any((memory[-GUARD:] != 0xA5).any() for _, memory in self.buffers.values())
         return ILLEGAL_ADDRESS if spoilt else 0
+
+
+def has_gpu():
+    with contextlib.suppress(InputError):
+        return bool(_cuda.gpus())
+    return False
 
 
 def forget_gpus():

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from native import Once
+from native import Once, on_gpus
+from stand_in import stand_in
 
 import adaptivectl  # noqa: F401  (float64)
 from adaptivectl.compiler import Kernel, Program, subroutine
@@ -75,7 +76,7 @@ class Tangle(eqx.Module):
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
-def test_nested_branches_and_calls_give_what_xla_gives(seed):
+def test_nested_branches_and_calls_give_what_xla_gives(seed, monkeypatch):
     iteration = Tangle(seed, jnp.array(0.3))
     rows = np.sort(np.random.default_rng(seed).normal(size=(90, (2, 4, 20)[seed % 3])), axis=0)
 
@@ -90,7 +91,12 @@ def test_nested_branches_and_calls_give_what_xla_gives(seed):
         [iteration.gain], rows
     )
     job.work()
-    np.testing.assert_allclose(job.results(), jax.jit(jax.vmap(run))(rows), atol=1e-9)
+    expected = jax.jit(jax.vmap(run))(rows)
+    np.testing.assert_allclose(job.results(), expected, atol=1e-9)
+    if seed % 2:  # with no calls, a GPU's thread keeps its values in registers
+        monkeypatch.setattr("adaptivectl.compiler.graph._lowering._SHORTEST_ROUTINE", 10**6)
+    with stand_in():
+        np.testing.assert_allclose(on_gpus(iteration, rows), expected, atol=1e-9)
 
 
 def test_a_call_within_two_branches_waits_for_both(monkeypatch):

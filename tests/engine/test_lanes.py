@@ -20,7 +20,6 @@ from adaptivectl.engine._methods import from_diffrax
 from adaptivectl.engine._rosenbrock import Rosenbrock
 from adaptivectl.engine._verner import VERNER
 
-HAS_GPU = jax.default_backend() == "gpu"
 
 
 @pytest.mark.parametrize(
@@ -157,23 +156,6 @@ def test_a_large_dense_matrix_is_left_to_xla_and_a_sparse_one_is_not():
 
     assert run(np.full((120, 120), 1 / 120)) == "xla"
     assert run(np.eye(120)) == "native"
-
-
-@pytest.mark.skipif(HAS_GPU, reason="a GPU is present")
-def test_an_absent_gpu_names_the_install_command(chain):
-    with pytest.raises(ac.InputError, match=r"pip install 'jax\[cuda13\]'"):
-        ac.sweep(chain, t1=1, device="gpu")
-
-
-@pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
-@pytest.mark.parametrize("engine", ["lanes", "diffrax"])
-def test_gpu_labels_equal_the_cpus(chain, engine):
-    starts = ac.Box(x1=(-3, 3), x2=(-3, 3), samples=5000)
-    cpu, gpu = (
-        ac.region_of_attraction(chain, starts, t1=60, escape=50, device=device, engine=engine)
-        for device in ("cpu", "gpu")
-    )
-    assert (cpu["outcome"] == gpu["outcome"]).mean() > 0.999
 
 
 def test_a_blow_up_that_time_cannot_resolve_ends_promptly():
