@@ -41,7 +41,7 @@ benchmarks: $(VENV)/.peers
 $(VENV)/.package: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet uv
-	$(INSTALL) $(RESOLUTION) --editable .
+	$(INSTALL) --editable .
 	touch $@
 
 $(VENV)/.test $(VENV)/.lint $(VENV)/.peers: $(VENV)/.%: $(VENV)/.package

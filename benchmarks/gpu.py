@@ -209,7 +209,13 @@ def assembled(row, precision):
     registers = re.search(r"Used (\d+) registers", log)[1]
     spills = sum(map(int, re.findall(r"(\d+) bytes spill stores", log)))
     operations = effort([program.done_next, *program.following.values()]).operations
-    return f"{row}, {precision}", registers, f"{spills:,}", f"{code.thread_bytes:,}", f"{operations:,}"
+    return (
+        f"{row}, {precision}",
+        registers,
+        f"{spills:,}",
+        f"{code.thread_bytes:,}",
+        f"{operations:,}",
+    )
 
 
 def main():

@@ -65,6 +65,7 @@ def numba_cuda_source(equations):
 
 def with_numba_cuda(equations, precision="float64"):
     """The step is chosen in float32, and memory on both sides is kept from call to call."""
+    np.row_stack = np.vstack  # numba-cuda still asks for what NumPy 2.5 removed
     from numba import cuda
     from numba.cuda.libdevice import fast_powf
 

@@ -79,7 +79,9 @@ def compute_on_cluster(client: Any, job: Job, chunks: Chunks, wanted: list[int])
             room = _QUEUED_PER_THREAD * max(1, sum(workers.values())) - len(running)
             for _ in range(min(room, len(waiting))):
                 number = waiting.popleft()
-                future = submit("chunk", _compute, name, shared, list(workers), *chunks.bounds(number))
+                future = submit(
+                    "chunk", _compute, name, shared, list(workers), *chunks.bounds(number)
+                )
                 running[future] = number
                 finished.add(future)
             future = next(finished)
@@ -117,7 +119,9 @@ def _turn(workers: list[str]) -> tuple[int, int]:
     return neighbours.index(own), len(neighbours)
 
 
-def _compute(name: str, payload: bytes, workers: list[str], first: int, last: int) -> dict[str, Any]:
+def _compute(
+    name: str, payload: bytes, workers: list[str], first: int, last: int
+) -> dict[str, Any]:
     """On a worker, which compiles the job once, for its own processor."""
     with _compiling:
         if name not in _latest:

@@ -12,12 +12,21 @@ from .targets.ptx._rows import Formula, Recipe
 from .targets.simd._kernel import Kernel
 
 __all__ = [
-    "JOBS_AT_ONCE", "Census", "Counting", "Formula", "Gpu", "GpuJob", "GpuKernel", "Recipe", "disagreement", "gpus",
+    "JOBS_AT_ONCE",
+    "Census",
+    "Counting",
+    "Formula",
+    "Gpu",
+    "GpuJob",
+    "GpuKernel",
     "Kernel",
     "Program",
+    "Recipe",
     "Unsupported",
     "as_derivative",
     "cache_compiled_code",
+    "disagreement",
+    "gpus",
     "scan_layout",
     "sparse",
     "subroutine",

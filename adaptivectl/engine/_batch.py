@@ -18,11 +18,15 @@ from jaxtyping import PyTree
 from .._errors import InputError, unknown, whole_number
 from ..compiler import Census, Gpu, Kernel, Program, Recipe, Unsupported, gpus
 from ._backends import (
-    BLOCK_ROWS, Block, Rows, finish, Backend,
+    BLOCK_ROWS,
+    Backend,
+    Block,
     Crew,
     Native,
+    Rows,
     Work,
     Xla,
+    finish,
     mapped_diffrax,
     refilled_lanes,
     single_lane,
@@ -147,7 +151,9 @@ def _compile(
             why = f"XLA is as fast as native code for {states:,} states"
         elif engine != "xla":
             try:
-                native = _native(lanes, Program(lanes, row, only_if_faster=only_if_faster), execution)
+                native = _native(
+                    lanes, Program(lanes, row, only_if_faster=only_if_faster), execution
+                )
                 return native, "native", "the compiler takes this model"
             except Unsupported as obstacle:
                 why = f"the compiler cannot take {obstacle}"

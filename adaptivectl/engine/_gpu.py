@@ -40,7 +40,9 @@ class OnGpus(Backend):
 
     def _launch(self, arrays: Arrays, block: Block) -> Work:
         recipe, census, counting = block.recipe, block.census, None
-        if recipe and sum(f.table.size for f in recipe.formulas) > len(block) * len(recipe.formulas):
+        if recipe and sum(f.table.size for f in recipe.formulas) > len(block) * len(
+            recipe.formulas
+        ):
             recipe = None
         if census and census.period >= _LEAST_GROUP_COUNTED:
             counting = Counting(census, block.first, lambda result: result.too_stiff)

@@ -10,7 +10,18 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PyTree
 
-from ..engine import Accuracy, Batch, Ending, Execution, Progress, Reason, Recipe, Rows, frozen, solve
+from ..engine import (
+    Accuracy,
+    Batch,
+    Ending,
+    Execution,
+    Progress,
+    Reason,
+    Recipe,
+    Rows,
+    frozen,
+    solve,
+)
 from ._revision import snapshot_shapes
 from ._step_metrics import Timed
 from ._trial import Trial

@@ -26,7 +26,10 @@ def growth_of(rate):
     return ac.sweep(ac.ClosedLoop(Meter()), [2, 0], t1=1, metrics=metrics)
 
 
-@pytest.mark.parametrize("stage", ["graph._lowering.apply_rule", "targets.simd._emit.segments", "targets.simd._kernel.Library"])
+@pytest.mark.parametrize(
+    "stage",
+    ["graph._lowering.apply_rule", "targets.simd._emit.segments", "targets.simd._kernel.Library"],
+)
 def test_a_failure_at_any_stage_of_compiling_falls_back(stage, monkeypatch):
     def broken(*args):
         raise RuntimeError("out of order")

@@ -21,7 +21,6 @@ from adaptivectl.engine._rosenbrock import Rosenbrock
 from adaptivectl.engine._verner import VERNER
 
 
-
 @pytest.mark.parametrize(
     ("method", "orders", "step"),
     [

@@ -104,7 +104,9 @@ def test_shares_basins_and_streams(gpu, tmp_path):
 
 def test_chaos_is_no_disagreement(gpu):
     def lorenz(x):
-        return jnp.array([10 * (x[1] - x[0]), x[0] * (28 - x[2]) - x[1], x[0] * x[1] - x[2] * 8 / 3])
+        return jnp.array(
+            [10 * (x[1] - x[0]), x[0] * (28 - x[2]) - x[1], x[0] * x[1] - x[2] * 8 / 3]
+        )
 
     metrics = {"end": ac.metrics.final("state")}
     found = ac.sweep(autonomous(lorenz, 3), np.eye(3) + 1, t1=100, metrics=metrics, device="gpu")

@@ -9,10 +9,10 @@ import jax
 
 from ...graph._nodes import Level, Node, Routine, needed
 from .._allocation import allocate
-from .._segments import segments
 from .._instructions import METADATA
 from .._program import Program
 from .._schedule import Segment, Write, scheduled
+from .._segments import segments
 from ._loop import BLOCK_THREADS, FIRST_FREE_CELL, KERNEL, PRELUDE
 from ._thread import GLOBAL, Body, ThreadWriter
 
@@ -168,7 +168,9 @@ class Code:
     def _result_places(self) -> list[tuple[int, int, int]]:
         """For each result, its array's offset and size for each row, and its own offset."""
         shapes = self._program.result_shapes
-        bounds = zip(jax.tree.leaves(shapes), itertools.pairwise(result_offsets(shapes)), strict=True)
+        bounds = zip(
+            jax.tree.leaves(shapes), itertools.pairwise(result_offsets(shapes)), strict=True
+        )
         return [
             (begin, end - begin, offset)
             for leaf, (begin, end) in bounds

@@ -17,8 +17,8 @@ from .._program import Program, any_failure_as_unsupported
 from ..simd._kernel import Kernel
 from ._census import COUNT, Census
 from ._code import Code, result_offsets
-from ._loop import BLOCK_THREADS
 from ._cuda import Function, Gpu
+from ._loop import BLOCK_THREADS
 from ._rows import FILL, Recipe
 
 # Far below the two seconds after which Windows resets a GPU.

@@ -1,7 +1,7 @@
 """A graph as the scalar code of one thread, with real branches around what it can skip."""
 
 import itertools
-from collections import ChainMap, Counter, defaultdict
+from collections import ChainMap, Counter
 from collections.abc import Callable, Iterable, MutableMapping
 from typing import Any, NamedTuple
 

@@ -10,11 +10,11 @@ from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
 from ...graph._nodes import Level, Node, Routine, needed
+from .._allocation import allocate
 from .._instructions import METADATA
 from .._schedule import Segment, Write
-from .._shared import SharedCells
-from .._allocation import allocate
 from .._segments import segments
+from .._shared import SharedCells
 from ._vectors import VectorWriter
 
 _ARGUMENTS = "ptr %shared, ptr %block, ptr %scratch, i64 %lanes"
