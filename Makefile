@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
 
-.PHONY: map test slow lint examples wheel benchmarks
+.PHONY: map test slow lint examples wheel benchmarks gpu
 
 map: $(VENV)/.package
 	$(BIN)/adaptivectl roa chain --out results --overwrite
@@ -38,12 +38,15 @@ wheel: $(VENV)/.package
 benchmarks: $(VENV)/.peers
 	$(BIN)/python benchmarks/all.py
 
+gpu: $(VENV)/.gpu-peers
+	$(BIN)/python benchmarks/gpu.py
+
 $(VENV)/.package: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet uv
 	$(INSTALL) --editable .
 	touch $@
 
-$(VENV)/.test $(VENV)/.lint $(VENV)/.peers: $(VENV)/.%: $(VENV)/.package
+$(VENV)/.test $(VENV)/.lint $(VENV)/.peers $(VENV)/.gpu-peers: $(VENV)/.%: $(VENV)/.package
 	$(INSTALL) --group $*
 	touch $@

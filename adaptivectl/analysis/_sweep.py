@@ -34,7 +34,7 @@ class Options(TypedDict, total=False):
     - `max_steps`: a cap on each run's steps. By default a run goes on while it makes progress.
     - `engine`: "lanes" (the default) is native code where the model allows, and XLA otherwise.
       "native" and "xla" insist on one of those. "diffrax" is the reference.
-    - `device`: "cpu" (the default) or "gpu".
+    - `device`: "cpu" (the default), or "gpu" for all NVIDIA GPUs.
     - `precision`: "float64" (the default) or "float32".
     - `threads`: by default, one for each core.
     - `progress`: called now and then with the number of runs done, and the total.

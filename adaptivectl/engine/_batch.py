@@ -72,8 +72,10 @@ class Execution:
                 raise unknown(name, getattr(self, name), choices)
         if self.threads is not None:
             whole_number("threads", self.threads)
-        if self.device != "cpu":
-            self.gpus() if self.engine in ("lanes", "native") else self.devices()
+        if self.device != "cpu" and self.engine in ("lanes", "native"):
+            self.gpus()
+        elif self.device != "cpu":
+            self.devices(f"engine is {self.engine!r}")
 
     def _own(self, devices: Sequence[Any]) -> Sequence[Any]:
         rank, sharers = self.turn
@@ -83,13 +85,13 @@ class Execution:
         """Those for native code."""
         return self._own(gpus())
 
-    def devices(self, why: str = "") -> Sequence[Any]:
+    def devices(self, why: str) -> Sequence[Any]:
         """Those for XLA, which is needed for the reason `why`."""
         try:
             return self._own(jax.local_devices(backend=self.device))
         except RuntimeError:
             raise InputError(
-                f"device is {self.device!r} and {why or f'engine is {self.engine!r}'}, so JAX must "
+                f"device is {self.device!r} and {why}, so JAX must "
                 "run this, but it finds no GPU. Run `pip install 'jax[cuda13]'` (or "
                 "'jax[cuda12]'), or use device='cpu'."
             ) from None

@@ -5,15 +5,13 @@ import dataclasses
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
 from jax.extend import core
 
 from ._supervision import Accuracy
-
-Result = TypeVar("Result")
 
 _CELLS = _ALIGNMENT = 64
 _POLL_SECONDS = 0.1
@@ -44,7 +42,7 @@ class Halt:
         self._cells[:] = 1
 
 
-def interruptibly(
+def interruptibly[Result](
     work: Callable[[Accuracy], Result], accuracy: Accuracy, device: Any = None
 ) -> Result:
     """`work(accuracy)`, on another thread, since Python hears of Ctrl-C only on the main one and

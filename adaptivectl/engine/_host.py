@@ -2,15 +2,13 @@
 
 import functools
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
 
 import jax
 
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 
-
-def on_host(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def on_host[**Arguments, Result](
+    function: Callable[Arguments, Result],
+) -> Callable[Arguments, Result]:
     """`function`, whose arrays are made on the CPU unless it places them elsewhere."""
 
     @functools.wraps(function)

@@ -3,15 +3,13 @@
 import abc
 import enum
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
-
-Tree = TypeVar("Tree")
 
 
 class Reason(enum.IntEnum):
@@ -189,22 +187,22 @@ def greater(a: Array | float, b: Array | float) -> Array:
     return jnp.where(a > b, a, b)
 
 
-def choose(condition: Array, yes: Tree, no: Tree) -> Tree:
+def choose[Tree](condition: Array, yes: Tree, no: Tree) -> Tree:
     """`where`, on whole pytrees."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), yes, no)
 
 
-def choose_lazily(condition: Array, yes: Tree, no: Tree) -> Tree:
+def choose_lazily[Tree](condition: Array, yes: Tree, no: Tree) -> Tree:
     """`choose`, where native code skips the work for `yes` while no lane needs it."""
     return jax.lax.cond(condition, lambda: yes, lambda: no)
 
 
-def afresh(tree: Tree) -> Tree:
+def afresh[Tree](tree: Tree) -> Tree:
     """For a rare branch: it repeats any work on `tree`, so that other steps need not keep that."""
     return jax.lax.optimization_barrier(tree)
 
 
-def frozen(tree: Tree) -> Tree:
+def frozen[Tree](tree: Tree) -> Tree:
     """`tree`, whose arrays have no derivative."""
     return jax.tree.map(lambda v: jax.lax.stop_gradient(v) if is_traced(v) else v, tree)
 

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -14,7 +14,6 @@ from .._errors import InputError, unknown
 from ..engine import is_traced
 from ._part import check_shape, checked_array
 
-Module = TypeVar("Module")
 _INDEXED = re.compile(r"(.*?)((?:\[ *-?\d+ *(?:, *-?\d+ *)*\])+)")
 
 
@@ -133,7 +132,7 @@ def _replaced(node: Any, keys: list[Any], value: Any, check: bool) -> Any:
     return node
 
 
-def with_field(module: Module, name: str, value: Any) -> Module:
+def with_field[Module](module: Module, name: str, value: Any) -> Module:
     """A copy with one field changed. Unlike `eqx.tree_at`, it reaches static fields too."""
     changed = copy.copy(module)
     object.__setattr__(changed, name, value)

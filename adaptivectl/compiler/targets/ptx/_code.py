@@ -28,10 +28,10 @@ def result_offsets(shapes: Any) -> list[int]:
 
 
 class _Place(NamedTuple):
-    """An index into an area: a thread's cells, a frame among them, its row, results or status."""
+    """A position in an area: a thread's cells, a frame among them, its row, results or status."""
 
     area: str
-    index: int = 0
+    position: int = 0
 
 
 _STATUS = _Place("status")

@@ -9,13 +9,11 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from ...._errors import InputError
-
-Result = TypeVar("Result")
 
 SIGNATURES: dict[str, list[Any]] = {
     "cuInit": [c_uint],
@@ -131,7 +129,7 @@ class Gpu:
     def _ask(self, attribute: int) -> int:
         return int(self.driver.get("cuDeviceGetAttribute", attribute, self._handle))
 
-    def submit(self, work: Callable[..., Result], *args: Any) -> "Future[Result]":
+    def submit[Result](self, work: Callable[..., Result], *args: Any) -> Future[Result]:
         def run() -> Result:
             if self._context is None:
                 self._context = self.driver.get("cuDevicePrimaryCtxRetain", self._handle)
@@ -165,7 +163,8 @@ class Gpu:
         """
         address, room = vars(self._own).pop("spare", (0, 0))
         if room < size:
-            self.driver.call("cuMemFree_v2", address) if address else None
+            if address:
+                self.driver.call("cuMemFree_v2", address)
             address, room = self.driver.get("cuMemAlloc_v2", size), size
         try:
             yield address
@@ -176,12 +175,12 @@ class Gpu:
                 self._own.spare = address, room
 
     def write(self, address: int, array: np.ndarray) -> None:
-        """`array` is in pageable memory, so the driver has read it when this returns."""
         if array.size:
             data = np.ascontiguousarray(array)
             self.driver.call(
                 "cuMemcpyHtoDAsync_v2", address, data.ctypes.data, data.nbytes, _OWN_STREAM
             )
+            self.wait()
 
     def wait(self) -> None:
         self.driver.call("cuStreamSynchronize", _OWN_STREAM)

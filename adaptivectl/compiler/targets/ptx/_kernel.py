@@ -22,8 +22,9 @@ from ._loop import BLOCK_THREADS
 from ._rows import FILL, Recipe
 
 # Far below the two seconds after which Windows resets a GPU.
-LAUNCH_SECONDS = 0.05
-PATIENCE = 100
+_LAUNCH_SECONDS = 0.05
+# In steps lost by a warp's threads; `_loop.py` says why they wait.
+_PATIENCE = 100
 _MOST_ROWS, _MOST_ROW_BYTES, _MOST_CELL_BYTES = 2**20, 2**26, 2**28
 _ALIGNMENT = 256
 
@@ -39,9 +40,9 @@ class GpuKernel:
         with any_failure_as_unsupported():
             code = Code(program)
             ptx = cached_object_code(code.ir, GPU)
-        # The driver compiles meanwhile.
-        self.functions = {gpu: gpu.submit(gpu.load, ptx, "run") for gpu in gpus}
-        self.on_cpu = Kernel(program)
+        loading = {gpu: gpu.submit(gpu.load, ptx, "run") for gpu in gpus}
+        self.on_cpu = Kernel(program)  # while the driver compiles
+        self.functions = {gpu: future.result() for gpu, future in loading.items()}
         self.arguments, self.thread_bytes = list(code.arguments), code.thread_bytes
         self.row, self.result_shapes = program.row, program.result_shapes
         self.offsets = result_offsets(self.result_shapes)
@@ -119,7 +120,7 @@ class GpuJob:
 
     def _run(self, gpu: Gpu, piece: range, given: np.ndarray) -> np.ndarray | None:
         kernel, count = self._kernel, len(piece)
-        function, capacity = kernel.functions[gpu].result(), _padded(count)
+        function, capacity = kernel.functions[gpu], _padded(count)
         blocks = min(
             function.resident_blocks(BLOCK_THREADS),
             math.ceil(count / BLOCK_THREADS),
@@ -136,8 +137,8 @@ class GpuJob:
             for place, array in zip(places, inputs, strict=True):
                 gpu.write(place, array)
             self._make_rows(gpu, piece, given, rows, places[3:])
-            fixed = [cells, places[2], rows, out, places[0], count, capacity, PATIENCE]
-            fixed.append(int(LAUNCH_SECONDS * gpu.hertz))
+            fixed = [cells, places[2], rows, out, places[0], count, capacity, _PATIENCE]
+            fixed.append(int(_LAUNCH_SECONDS * gpu.hertz))
             values, resuming = self._shared[kernel.arguments].tolist(), False
             while self._done[piece] < count:
                 if self._stopped.is_set():
