@@ -37,12 +37,13 @@ from equations import Equations
 from suite import EFFORT, SAMPLE, SLACK, ours
 
 import adaptivectl as ac
-from adaptivectl.analysis import Plan, Sweep
 from adaptivectl.compiler import Program, gpus
 from adaptivectl.compiler.targets._machine import GPU, object_code
 from adaptivectl.compiler.targets._schedule import effort
 from adaptivectl.compiler.targets.ptx._code import Code
-from adaptivectl.engine._batch import _Problem
+from adaptivectl.engine.backends._batch import _Problem
+from adaptivectl.runs._plan import Plan
+from adaptivectl.runs._sweep import Sweep
 
 # The case, the task, and the number of starts.
 ROWS = {

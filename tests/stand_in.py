@@ -18,7 +18,7 @@ from adaptivectl import InputError
 from adaptivectl.compiler.targets._cache import cached_object_code
 from adaptivectl.compiler.targets._machine import Library, host
 from adaptivectl.compiler.targets.ptx import _cuda, _kernel
-from adaptivectl.engine import _batch
+from adaptivectl.engine.backends import _batch
 
 HARDWARE = """
 @thread = internal global i32 0

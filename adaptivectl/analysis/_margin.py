@@ -13,10 +13,10 @@ from .._errors import InputError, numbers, positive_number
 from ..engine import on_host
 from ..loop import ClosedLoop, Dynamics, Outcome, Trend, check_shape, revision, unedited
 from ..loop import parameter as value_at
-from ._names import length_name
-from ._plan import Plan, check_loop
-from ._sweep import Options, sweep
-from ._tables import summary, telling_format
+from ..results._names import length_name
+from ..results._tables import summary, telling_format
+from ..runs._plan import Plan, check_loop
+from ..runs._sweep import Options, sweep
 
 _SCANNED = 32
 _ZOOMED = 8

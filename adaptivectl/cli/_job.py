@@ -18,6 +18,7 @@ import typer
 
 import adaptivectl as ac
 
+from .. import results
 from .._errors import InputError
 from ._terminal import Reporter, print_table, progress_bar, records, remark
 
@@ -186,7 +187,7 @@ class Job(Files):
 
     def save(self, result: Any) -> tuple[Any, Path]:
         """Write the result first, so that nothing that follows can lose it."""
-        dataset = ac.analysis.as_dataset(result)
+        dataset = results.as_dataset(result)
         dataset = dataset.assign_attrs(study=self.study.text_for(self.out), verb=self.verb)
         stem = self.free_stem(f"{self.study.name}-{self.verb}")
         self.files.append(ac.save(dataset, f"{stem}.nc", overwrite=self.overwrite))

@@ -14,8 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import typer
 
-import adaptivectl as ac
-
+from .. import results
 from .._errors import InputError
 
 if TYPE_CHECKING:
@@ -42,7 +41,7 @@ def remark(text: object) -> None:
 def _cells(values: Sequence[Any]) -> list[str]:
     """A column's values as text."""
     numbers = [value for value in values if isinstance(value, float)]
-    show = ac.analysis.telling_format(numbers) if numbers else str
+    show = results.telling_format(numbers) if numbers else str
 
     def cell(value: Any) -> str:
         if not isinstance(value, float):

@@ -14,6 +14,7 @@ import typer
 
 import adaptivectl as ac
 
+from .. import results
 from .._errors import InputError
 from ._job import AsJson, Files, Job, Output, Settings, as_json, parsed_settings
 from ._terminal import Exit, plain_errors, print_table
@@ -125,11 +126,13 @@ def simulate(
 ) -> None:
     """Run the loop once, and plot its states, inputs, signals and weights."""
     study = job.read("simulate", ac.simulate)
-    metrics = study.arguments("simulate", ac.analysis.run_dataset, run=None).get("metrics")
+    from ..runs._trajectory import run_dataset
+
+    metrics = study.arguments("simulate", run_dataset, run=None).get("metrics")
     if animate:
         ac.plots.scene_for(study.loop.plant)
     run = job.run(ac.simulate)
-    dataset, stem = job.save(ac.analysis.run_dataset(run, metrics))
+    dataset, stem = job.save(run_dataset(run, metrics))
     if animate:
         job.files.append(ac.plots.save_animation(ac.plots.animate(run), f"{stem}.gif"))
     _finish(job, dataset, stem)
@@ -260,7 +263,7 @@ def bench(
     job.read("bench", ac.bench)
     dataset, stem = job.save(job.run(ac.bench))
     text = as_json(dataset.to_dict())
-    job.files.append(ac.analysis.write_atomically(f"{stem}.json", text, overwrite=job.overwrite))
+    job.files.append(results.write_atomically(f"{stem}.json", text, overwrite=job.overwrite))
     _finish(job, dataset, stem)
 
 

@@ -6,6 +6,8 @@ from typing import Any
 
 import adaptivectl as ac
 
+from .. import results
+
 _UNDECIDED = {
     "FALLING": "is still falling. Try a longer t1",
     "RESTING": "is at rest away from zero",
@@ -30,7 +32,7 @@ def figures(result: Any, **choices: Any) -> dict[str, Callable[[], Any]]:
 
 
 def _plots_for(result: Any) -> dict[str, str]:
-    kind = ac.analysis.kind_of(result)
+    kind = results.kind_of(result)
     if kind == "trajectory":
         return {"": "trajectory"}
     if kind == "margins" or "max_distance" in result.attrs:  # the nearest failure is one point
@@ -42,8 +44,8 @@ def _plots_for(result: Any) -> dict[str, str]:
         return {"": "tuning_history" if "iteration" in result.dims else "trade_off"}
     if kind == "basins":
         return {"": "basin_map"}
-    swept = ac.analysis.swept_dimensions(result)
-    if "margin" in result.attrs or len(ac.analysis.measures(result)) > 1:
+    swept = results.swept_dimensions(result)
+    if "margin" in result.attrs or len(results.measures(result)) > 1:
         return {"": "metric_curves"} | ({".map": "region_map"} if len(swept) > 1 else {})
     return {"": "region_map"}
 
@@ -63,11 +65,11 @@ def notes(result: Any) -> list[str]:
         import numpy as np
 
         reasons = result["reason"].values
-        if ac.analysis.kind_of(result) != "trajectory":
+        if results.kind_of(result) != "trajectory":
             reasons = reasons[result["outcome"].values == ac.Outcome.FAILED]
         for code, count in zip(*np.unique(reasons[reasons != 0], return_counts=True), strict=True):
             lines.append(f"{count:,} run(s) ended early: {ac.Reason(code).description}.")
-    judged = ac.analysis.kind_of(result) != "basins"  # there, a rest elsewhere is an answer
+    judged = results.kind_of(result) != "basins"  # there, a rest elsewhere is an answer
     if judged and "late_trend" in result and "flag_meanings" in result["late_trend"].attrs:
         trends = result["late_trend"].values[result["outcome"].values == ac.Outcome.UNDECIDED]
         for name, why in _UNDECIDED.items():

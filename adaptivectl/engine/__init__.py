@@ -1,17 +1,10 @@
 """Integrates batches of ODEs. Knows nothing about control."""
 
 from ..compiler import Census, Formula, Recipe
-from ._backends import Rows, full_precision
-from ._batch import Batch, Engine, Execution, Precision, Progress
-from ._curves import Quintic, largest_size, may_exceed
-from ._dependence import is_affine
 from ._diffrax import solve
 from ._gauge import resolution
-from ._halt import interruptibly
-from ._host import on_host
 from ._rounding import term_sizes
 from ._supervision import Accuracy, positive_scalar
-from ._switches import Watched
 from ._system import (
     Ending,
     Reason,
@@ -26,7 +19,14 @@ from ._system import (
     lesser,
     random_shares,
 )
-from ._ties import postponed, timing_leaves
+from .backends._backends import Rows, full_precision
+from .backends._batch import Batch, Engine, Execution, Precision, Progress
+from .backends._halt import interruptibly
+from .backends._host import on_host
+from .derivatives._switches import Watched
+from .derivatives._ties import postponed, timing_leaves
+from .events._dependence import is_affine
+from .methods._curves import Quintic, largest_size, may_exceed
 
 __all__ = [
     "Accuracy",

@@ -12,17 +12,17 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from ._crossing import derivative_of
 from ._gauge import resolution
-from ._growth import growing_pace
-from ._guard import Guarded
 from ._leg import Leg, Point, first_point
-from ._methods import Attempt, slopes_of
-from ._reverse_only import reverse_only
 from ._supervision import Accuracy, Watch
-from ._switches import refusing_jumps
 from ._system import Reason, System, choose, frozen, greater, lesser
-from ._ties import timing_leaves, untied
+from .derivatives._crossing import derivative_of
+from .derivatives._guard import Guarded
+from .derivatives._reverse_only import reverse_only
+from .derivatives._switches import refusing_jumps
+from .derivatives._ties import timing_leaves, untied
+from .methods._growth import growing_pace
+from .methods._methods import Attempt, slopes_of
 
 _CHECKPOINTS = 128
 # The reference engine aims at a smaller share of the tolerances than lanes do.

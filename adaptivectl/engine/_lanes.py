@@ -14,11 +14,11 @@ from jaxtyping import Array, PyTree
 from ..compiler import as_derivative, sparse, subroutine
 from ._gauge import mean_square
 from ._leg import Leg, Point, first_point
-from ._methods import Attempt, Method, from_diffrax
-from ._rosenbrock import Rosenbrock, slopes_in
 from ._supervision import Accuracy, Watch
 from ._system import Reason, System, afresh, choose, frozen, greater, lesser, typical_size
-from ._verner import VERNER
+from .methods._methods import Attempt, Method, from_diffrax
+from .methods._rosenbrock import Rosenbrock, slopes_in
+from .methods._verner import VERNER
 
 # Most runs end sooner than this, and are spared the test for stiffness.
 _STEPS_UNEXAMINED = 1000

@@ -9,13 +9,13 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PyTree
 
-from ._crossing import across_jump
 from ._gauge import Gauge, Stride, Tolerances
-from ._lookout import look
-from ._methods import Attempt
 from ._supervision import LONGEST_STEP, Accuracy, Marks, Watch
-from ._surfaces import Surfaces
 from ._system import Ending, Sizes, Span, System, afresh, choose, frozen, lesser, random_shares
+from .derivatives._crossing import across_jump
+from .events._lookout import look
+from .events._surfaces import Surfaces
+from .methods._methods import Attempt
 
 # How far a value may be from the true one, in the errors that a step is allowed.
 _ERRORS_ADDED_UP = 30.0

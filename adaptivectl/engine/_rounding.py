@@ -14,8 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from ._program import Operation, Program
 from ._system import random_shares
+from .events._program import Operation, Program
 
 _SUMS = {"add", "sub", "add_any", "dot_general", "reduce_sum", "cumsum"}
 

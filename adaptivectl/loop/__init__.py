@@ -5,22 +5,22 @@ from ._angles import has_angles, short_way, wrapped
 from ._balancing import balancing, rank
 from ._closed_loop import ClosedLoop
 from ._controller import Action, Controller
-from ._course import Trend
-from ._digest import digest
 from ._dynamics import Dynamics, State
 from ._hardware import Hardware
-from ._hindsight import TrialBatch, trial_report
-from ._metric import Interval, Windowed
-from ._norm import length
 from ._parameters import parameter, parameter_paths, parameter_sign
 from ._part import NonNegative, Part, Positive, Real, check_shape, describe
 from ._plant import Plant, state_scales
-from ._revision import loop_revision, revision, snapshot_shapes, unedited
 from ._slopes import ROUNDING, Local, Slope, beside, in_batches
 from ._snapshot import Snapshot
-from ._trial import Column, Trial
-from ._verdict import Outcome
+from .judging._course import Trend
+from .judging._hindsight import TrialBatch, trial_report
+from .judging._trial import Column, Trial
+from .judging._verdict import Outcome
+from .measuring._metric import Interval, Windowed
+from .measuring._norm import length
 from .metrics import Metric
+from .revisions._digest import digest
+from .revisions._revision import loop_revision, revision, snapshot_shapes, unedited
 from .waveforms import Waveform
 
 __all__ = [

@@ -17,8 +17,8 @@ from ._hardware import Hardware
 from ._parameters import parameter, parameter_paths, replaced, with_field
 from ._part import Part, Real, check_shape, describe
 from ._plant import Plant
-from ._revision import snapshot_shapes
 from ._snapshot import Snapshot, named_parts
+from .revisions._revision import snapshot_shapes
 from .waveforms import Waveform, as_waveform
 
 _ITEMS_SHOWN = 6

@@ -14,10 +14,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from ..engine import Quintic, greater, lesser
-from ._metric import Interval, Metric, OfSignal, Signal, Windowed, raised, read_signal
-from ._norm import length
 from ._snapshot import Snapshot
-from ._step_metrics import Overshoot, RiseTime, SettlingTime
+from .measuring._metric import Interval, Metric, OfSignal, Signal, Windowed, raised, read_signal
+from .measuring._norm import length
+from .measuring._step_metrics import Overshoot, RiseTime, SettlingTime
 
 __all__ = [
     "Interval",

@@ -12,9 +12,10 @@ from matplotlib.animation import FuncAnimation, PillowWriter
 from matplotlib.axes import Axes
 
 from .._errors import InputError, positive_number
-from ..analysis import Run, write_atomically
 from ..loop import Plant
 from ..plants import BallAndBeam, CartPendulum, OmniRobot
+from ..results._storage import write_atomically
+from ..runs._simulate import Run
 from ._style import COLOURS, panels, title
 
 _FRAMES_A_SECOND = 20

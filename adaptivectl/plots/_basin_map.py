@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from .._errors import InputError
-from ..analysis import NoAttractor
+from ..analysis.basins._basins import NoAttractor
 from ._region_map import axis_names, draw_panel
 from ._style import COLOURS, OUTCOME_COLOURS, evenly_picked, legend, literal, panels, setting, title
 

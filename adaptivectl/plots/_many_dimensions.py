@@ -11,8 +11,9 @@ import xarray as xr
 from matplotlib.figure import Figure
 
 from .._errors import InputError, numbers, unknown
-from ..analysis import kind_of, share_of
+from ..analysis.regions._shares import share_of
 from ..loop import Outcome
+from ..results._tables import kind_of
 from ._basin_map import attractor_colour, attractor_colours, attractor_keys, attractor_name
 from ._region_map import colours, draw_panel, outcome_keys, shading
 from ._style import (

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from .._errors import InputError, unknown
-from ..analysis import kind_of, measures, swept_dimensions
+from ..results._tables import kind_of, measures, swept_dimensions
 from ._style import axis_label, evenly_picked, is_geometric, label, legend, literal, panels, setting
 
 _MOST_LINES = 7

@@ -12,8 +12,10 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from .._errors import InputError, positive_number, whole_number
-from ..analysis import Plan, simulate, with_angles_found
 from ..loop import ClosedLoop, Dynamics, Outcome, State
+from ..runs._angles import with_angles_found
+from ..runs._plan import Plan
+from ..runs._simulate import simulate
 from ._style import OUTCOME_COLOURS, label, legend, panels
 
 _MOST_TRAJECTORIES = 1000

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from .._errors import InputError, unknown
-from ..analysis import kind_of, meanings
+from ..results._tables import kind_of, meanings
 from ._style import (
     OUTCOME_COLOURS,
     SETTLING_SHADES,

@@ -10,7 +10,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from .._errors import InputError, unknown
-from ..analysis import as_dataset, by_element, side_by_side
+from ..results._storage import as_dataset
+from ..results._tables import by_element
+from ..runs._trajectory import side_by_side
 from ._style import label, legend, literal, panels
 
 _MOST_LISTED = 8

@@ -14,7 +14,8 @@ from matplotlib.axes import Axes
 from matplotlib.rcsetup import cycler
 
 from .._errors import InputError, unknown
-from ..analysis import telling_format, write_atomically
+from ..results._storage import write_atomically
+from ..results._tables import telling_format
 
 # Okabe and Ito's palette, which readers with any common colour blindness can tell apart.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")

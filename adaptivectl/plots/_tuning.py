@@ -10,9 +10,12 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from .._errors import InputError
-from ..analysis import as_dataset, by_element, column_for, simulate
 from ..loop import Outcome
-from ..tuning import Tuned
+from ..results._storage import as_dataset
+from ..results._tables import by_element
+from ..runs._plan import column_for
+from ..runs._simulate import simulate
+from ..tuning.tune._result import Tuned
 from ._responses import overlay
 from ._style import COLOURS, legend, literal, panels
 

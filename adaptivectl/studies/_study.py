@@ -13,8 +13,9 @@ import tomli_w
 
 import adaptivectl as ac
 
+from .. import results
 from .._errors import InputError, unknown
-from ..analysis import read_text
+from ..runs._csv import read_text
 from ._calls import SUPPLIED, check_keys, checked, keys_of, located, made, parsed
 from ._document import (
     LOOP_KEYS,
@@ -220,7 +221,7 @@ class Study:
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
         """Write the study. It still finds its Python and CSV files from its new place."""
         text = self.text_for(Path(path).parent)
-        return ac.analysis.write_atomically(path, text, overwrite=overwrite)
+        return results.write_atomically(path, text, overwrite=overwrite)
 
 
 def shipped_studies() -> dict[str, str]:

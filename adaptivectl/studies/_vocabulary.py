@@ -15,9 +15,9 @@ from .._errors import InputError, unknown
 OWN = re.compile(r"(.+\.py):([\w.]+)")
 _PARTS = ("plants", "controllers", "adaptation", "loop.waveforms", "loop.metrics")
 _OTHERS = {
-    "adaptivectl.analysis": ("Grid", "Box", "Ball", "Points", "load_starts", "load_table"),
+    "adaptivectl": ("Grid", "Box", "Ball", "Points", "load_starts", "load_table"),
     "adaptivectl.loop": ("Hardware",),
-    "adaptivectl.loop._metric": ("WeightedSum", "Windowed"),
+    "adaptivectl.loop.measuring._metric": ("WeightedSum", "Windowed"),
     __name__: ("linspace", "geomspace"),
 }
 _LIBRARIES = ("diffrax", "optax")

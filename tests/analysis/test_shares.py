@@ -119,8 +119,8 @@ def test_a_width_out_of_reach_is_reported():
 
 
 def test_share_against_a_parameter_equals_that_of_a_saved_sweep(tmp_path, monkeypatch):
-    monkeypatch.setattr("adaptivectl.analysis._shares._RUNS_AT_ONCE", 777)
-    monkeypatch.setattr("adaptivectl.engine._backends.Backend.block_rows", 777)
+    monkeypatch.setattr("adaptivectl.analysis.regions._shares._RUNS_AT_ONCE", 777)
+    monkeypatch.setattr("adaptivectl.engine.backends._backends.Backend.block_rows", 777)
     box = ac.Box(x=(-4, 4), samples=1001, sampling="sobol")
     limits = np.array([0.5, 1, 2, 3])
     options = {"t1": 30, "over": {"controller.limit": limits}}

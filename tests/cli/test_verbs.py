@@ -166,7 +166,7 @@ def test_sweep_writes_every_run_as_csv(cli):
 
 def test_bench_writes_json(cli, monkeypatch):
     one_setup = [{"device": "cpu", "engine": "lanes", "precision": "float64"}]
-    monkeypatch.setattr("adaptivectl.analysis._bench._setups", lambda: one_setup)  # less to compile
+    monkeypatch.setattr("adaptivectl.runs._bench._setups", lambda: one_setup)  # less to compile
     survives(cli("bench", "own.toml", "--set", "sizes=[2]", "--json"))
     written = json.loads(Path("results/own-bench.json").read_text())
     assert min(written["data_vars"]["throughput"]["data"])[0] > 0

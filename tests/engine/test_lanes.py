@@ -12,13 +12,14 @@ import scipy.integrate
 from models import Cubic, Lag, SecondOrder, autonomous
 
 import adaptivectl as ac
-from adaptivectl.analysis import Plan, Sweep
 from adaptivectl.engine import Accuracy
-from adaptivectl.engine._backends import full_precision, mapped_diffrax, refilled_lanes
 from adaptivectl.engine._lanes import Lanes
-from adaptivectl.engine._methods import from_diffrax
-from adaptivectl.engine._rosenbrock import Rosenbrock
-from adaptivectl.engine._verner import VERNER
+from adaptivectl.engine.backends._backends import full_precision, mapped_diffrax, refilled_lanes
+from adaptivectl.engine.methods._methods import from_diffrax
+from adaptivectl.engine.methods._rosenbrock import Rosenbrock
+from adaptivectl.engine.methods._verner import VERNER
+from adaptivectl.runs._plan import Plan
+from adaptivectl.runs._sweep import Sweep
 
 
 @pytest.mark.parametrize(

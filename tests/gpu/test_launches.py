@@ -11,9 +11,9 @@ from models import Cubic, Lag, autonomous
 from stand_in import HEADER, stand_in
 
 import adaptivectl as ac
-from adaptivectl.analysis import _cluster
 from adaptivectl.compiler.targets.ptx import _cuda, _kernel
 from adaptivectl.engine import Execution
+from adaptivectl.streaming import _cluster
 
 LOOP, BOX = ac.ClosedLoop(Cubic()), ac.Box(x=(-2, 2), samples=5000)
 END = {"end": ac.metrics.final("x")}
@@ -128,7 +128,7 @@ def test_what_needs_xla_names_the_install_command():
 def test_code_that_is_forgotten_is_unloaded():
     with stand_in() as driver:
         sweep([0.5])
-        ac.engine._batch._compile.cache_clear()
+        ac.engine.backends._batch._compile.cache_clear()
         gc.collect()
         sweep([0.5])
         assert driver.modules[0] is None

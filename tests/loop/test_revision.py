@@ -19,7 +19,8 @@ import pytest
 from models import Lag, autonomous
 
 import adaptivectl as ac
-from adaptivectl.loop import _probes, revision
+from adaptivectl.loop import revision
+from adaptivectl.loop.revisions import _probes
 
 # Each is a cell that defines `rate(x)`, and a later cell that changes it.
 EDITS = {

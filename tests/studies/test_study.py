@@ -3,10 +3,12 @@ import pytest
 
 import adaptivectl as ac
 from adaptivectl.loop import describe
+from adaptivectl.runs._plan import as_starts
 
 MODEL = """
 import jax.numpy as jnp
 import adaptivectl as ac
+from adaptivectl.runs._plan import as_starts
 
 class Lag(ac.Plant):
     pole: float = 1.0
@@ -51,7 +53,7 @@ def contents(study):
         except ac.InputError as error:
             assert verb not in study.document and "needs the key" in str(error)
             continue
-        starts = ac.analysis.as_starts(study.loop, arguments.pop("starts", None))
+        starts = as_starts(study.loop, arguments.pop("starts", None))
         found[verb] = describe(arguments), starts.names, starts.rows(0, len(starts)).tolist()
     return found
 

@@ -1,0 +1,1 @@
+"""A loop's attractors, and the starts that lead to each."""

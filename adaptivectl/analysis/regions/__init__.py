@@ -1,0 +1,1 @@
+"""How much of a set converges, and where its edge lies."""

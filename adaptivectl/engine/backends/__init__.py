@@ -1,0 +1,1 @@
+"""Runs batches of rows on processors and GPUs."""

@@ -1,0 +1,1 @@
+"""Keeps derivatives right under error control and across jumps."""

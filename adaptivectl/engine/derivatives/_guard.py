@@ -1,0 +1,126 @@
+"""Keeps derivatives through an adaptive solver right.
+
+Once a state has settled, the solver's step grows to its stability limit and beyond, where a
+derivative that nothing monitors grows without bound. So one tangent, in a fixed random
+direction, is integrated beside the state and held to the same tolerances.
+"""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PyTree
+
+from .._system import Ending, Sizes, Span, System, Wrapper, random_shares, typical_size
+
+
+class Guarded(Wrapper):
+    """`system`, with `y` and `memory` each paired with a tangent."""
+
+    direction: PyTree
+
+    @classmethod
+    def along(cls, system: System, tangents: PyTree) -> "Guarded":
+        """Guard the leaves of `system` whose entry in `tangents` is not None."""
+        return cls(system, random_direction(system, tangents))
+
+    def bind(self, row: Array) -> Self:
+        return type(self)(self.system.bind(row), self.direction)
+
+    def _push(self, function: Callable[..., Any], *pairs: tuple[PyTree, PyTree]) -> PyTree:
+        """The tangent of `function(system, *primals)`. It is never itself differentiated."""
+        arrays, rest = eqx.partition(self.system, eqx.is_inexact_array)
+        system = eqx.combine(jax.lax.stop_gradient(arrays), rest)
+        primals, tangents = zip(
+            (system, self.direction), *jax.lax.stop_gradient(pairs), strict=True
+        )
+        values, pushed = eqx.filter_jvp(function, primals, tangents)
+        return jax.tree.map(
+            _finite_or_zero,
+            pushed,
+            values,
+            is_leaf=lambda v: v is None,
+        )
+
+    def initial(self) -> tuple[PyTree, PyTree]:
+        y, memory = self.system.initial()
+        dy, dmemory = self._push(lambda system: system.initial())
+        return (y, dy), (memory, dmemory)
+
+    def field(self, t: Array, y: PyTree, memory: PyTree) -> PyTree:
+        at = jax.lax.stop_gradient(t)
+        tangent = self._push(lambda system, y, memory: system.field(at, y, memory), y, memory)
+        return self.system.field(t, y[0], memory[0]), tangent
+
+    def plain_field(self, t: Array, y: PyTree, memory: PyTree) -> PyTree:
+        return self.system.field(t, y[0], memory[0]), jax.tree.map(jnp.zeros_like, y[1])
+
+    def watched(self, t: Array, y: PyTree, memory: PyTree) -> PyTree:
+        return self.system.watched(t, y[0], memory[0])
+
+    def scales(self, y: PyTree) -> PyTree:
+        scales = self.system.scales(y[0])
+        return None if scales is None else (scales, scales)
+
+    def fed_back(self, y: PyTree) -> PyTree:
+        return self.system.fed_back(y[0]), jax.tree.map(lambda _: False, y[1])
+
+    def next_break(self, t: Array, memory: PyTree) -> Array:
+        return self.system.next_break(t, memory[0])
+
+    def cross_break(self, t: Array, y: PyTree, memory: PyTree) -> tuple[PyTree, PyTree]:
+        at = jax.lax.stop_gradient(t)
+        dy, dmemory = self._push(lambda system, y, m: system.cross_break(at, y, m), y, memory)
+        y, memory = self.system.cross_break(t, y[0], memory[0])
+        return (y, dy), (memory, dmemory)
+
+    def start_tally(self, y: PyTree, memory: PyTree) -> PyTree:
+        return self.system.start_tally(y[0], memory[0])
+
+    def observe(self, tally: PyTree, span: Span) -> PyTree:
+        def at(fraction: Array | float) -> tuple[Array, PyTree]:
+            t, y = span.at(fraction)
+            return t, y[0]
+
+        handles, sizes = [(t, y[0]) for t, y in span.handles], _primal_sizes(span.sizes)
+        return self.system.observe(tally, Span(*span[:2], at, span.memory[0], handles, sizes))
+
+    def check(self, y: PyTree, tally: PyTree) -> Array:
+        return self.system.check(y[0], tally)
+
+    def report(self, ending: Ending) -> PyTree:
+        own = {name: getattr(ending, name)[0] for name in ("y", "rate", "memory")}
+        return self.system.report(ending._replace(**own, sizes=_primal_sizes(ending.sizes)))
+
+    def sample(self, t: Array, y: PyTree, memory: PyTree) -> PyTree:
+        return self.system.sample(t, y[0], memory[0])
+
+
+def _primal_sizes(sizes: Sizes) -> Sizes:
+    return Sizes(sizes.peak[0], sizes.blur[0])
+
+
+def random_direction(tree: PyTree, chosen: PyTree = None) -> PyTree:
+    """A fixed random change of about the size of each number in `tree`, and never near zero.
+
+    With `chosen`, it covers only the leaves whose entry there is not None.
+    """
+    random = np.random.default_rng(0)
+
+    def direction(entry: Any, leaf: Any) -> Any:
+        if entry is None:
+            return None
+        size = typical_size(leaf)
+        return size * random_shares(random, size)
+
+    entries = tree if chosen is None else chosen
+    return jax.tree.map(direction, entries, tree, is_leaf=lambda v: v is None)
+
+
+def _finite_or_zero(tangent: Array | None, value: Array | None) -> Array | None:
+    if tangent is None:
+        return None if value is None else jnp.zeros_like(value)
+    return jnp.where(jnp.isfinite(tangent), tangent, 0)

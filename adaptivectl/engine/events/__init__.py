@@ -1,0 +1,1 @@
+"""Finds what a step could pass over."""

@@ -1,0 +1,1 @@
+"""A run of a loop as a system for the engine, and the verdict on it."""

@@ -1,0 +1,213 @@
+"""A run of a loop, with its verdict and metrics, as a system for the engines."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, PyTree
+
+from ...engine import Ending, Sizes, Span, System
+from .._closed_loop import ClosedLoop
+from .._dynamics import Dynamics, Held, State
+from .._parameters import replaced
+from .._plant import state_scales
+from .._snapshot import Snapshot
+from ..measuring._metric import Interval, Metric
+from ..revisions._revision import revision
+from ..waveforms import earliest
+from ._verdict import Record, Verdict, blurred
+
+
+class Column(NamedTuple):
+    """A quantity that differs from run to run, and takes `size` numbers of each row.
+
+    `position` is a state's place in the plant's state, or in the controller's flattened state.
+    A `default` column holds the state's default start, and keeps the derivatives of that.
+    """
+
+    name: str
+    kind: Literal["state", "controller_state", "parameter"]
+    position: int = 0
+    shape: tuple[int, ...] = ()
+    default: bool = False
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+class _Flow(NamedTuple):
+    state: State
+    integrals: dict[str, PyTree]
+
+
+class _Tally(NamedTuple):
+    verdict: Record
+    metrics: dict[str, PyTree]
+
+
+class Trial(System):
+    """A loop run to `t1`. A row fills in `columns`; all else is the loop's own or its default.
+
+    Its report holds the verdict, `steps` and `metrics`. `tolerance` and `escape` are None unless
+    given. The metrics of a run that ended early cover the part that was run.
+    """
+
+    loop: ClosedLoop
+    metrics: dict[str, Metric]
+    t1: Any
+    tolerance: Any
+    escape: Any
+    columns: tuple[Column, ...] = eqx.field(static=True)
+    row: Array | None = None
+    revision: int = eqx.field(static=True, default=0)
+
+    def measuring(self, metrics: dict[str, Metric]) -> Self:
+        """This trial with these metrics, and with its users' code as that stands now."""
+        return dataclasses.replace(self, metrics=metrics, revision=revision(self.loop, metrics))
+
+    def bind(self, row: Array) -> Self:
+        loop = self.loop
+        for column, value in self._values(row, "parameter"):
+            loop = replaced(loop, column.name, value)
+        return dataclasses.replace(self, loop=loop, row=row)
+
+    def _values(self, row: Array | None, kind: str) -> list[tuple[Column, Array]]:
+        ends = np.cumsum([column.size for column in self.columns]).tolist()
+        return [
+            (column, row[end - column.size : end].reshape(column.shape))
+            for column, end in zip(self.columns, ends, strict=True)
+            if column.kind == kind and row is not None
+        ]
+
+    def _overridden(self, vector: Array, kind: str) -> Array:
+        given = {column.position: value for column, value in self._values(self.row, kind)}
+        if not given:
+            return vector
+        for k in (c.position for c in self.columns if c.default and c.kind == kind):
+            given[k] += vector[k] - jax.lax.stop_gradient(vector[k])
+        return jnp.stack([given[i] if i in given else vector[i] for i in range(vector.size)])
+
+    @property
+    def dynamics(self) -> Dynamics:
+        start = self._overridden(Dynamics.default_start(self.loop), "state")
+        return Dynamics(self.loop, start, self.revision)
+
+    @property
+    def has_breaks(self) -> bool:
+        if self.loop.hardware.sample_time is not None:
+            return True
+        return eqx.filter_eval_shape(Trial.next_break, self, self.t1, None) is not None
+
+    def initial(self) -> tuple[_Flow, Held | None]:
+        dynamics, t = self.dynamics, jnp.zeros_like(self.t1)
+        flat, unravel = ravel_pytree(dynamics.initial_controller_state())
+        state, held = dynamics.initial(unravel(self._overridden(flat, "controller_state")))
+        integrals = jax.eval_shape(self.field, t, _Flow(state, {}), held).integrals
+        return self.cross_break(t, _Flow(state, jax.tree.map(jnp.zeros_like, integrals)), held)
+
+    def field(self, t: Array, y: _Flow, memory: Held | None) -> _Flow:
+        rate, now = _evaluate(self.dynamics, t, y.state, memory)
+        return _Flow(rate, {name: m.integrand(now, self.t1) for name, m in self.metrics.items()})
+
+    def next_break(self, t: Array, memory: Held | None) -> Any:
+        edges = (metric.next_jump(t, self.t1) for metric in self.metrics.values())
+        return earliest([self.dynamics.next_break(t, memory), *edges])
+
+    def cross_break(self, t: Array, y: _Flow, memory: Held | None) -> tuple[_Flow, Held | None]:
+        return y, None if memory is None else self.dynamics.tick(t, y.state, memory)
+
+    def sample(self, t: Array, y: _Flow, memory: Held | None) -> Snapshot:
+        return _evaluate(self.dynamics, t, y.state, memory)[1]
+
+    def watched(self, t: Array, y: _Flow, memory: Held | None) -> PyTree:
+        reference = self.loop.reference and self.loop.reference(t)
+        return self.field(t, y, memory), reference, self.loop.plant.limits(t, y.state.x)
+
+    @property
+    def reads_within_steps(self) -> bool:
+        return any(metric.reads_within_steps for metric in self.metrics.values())
+
+    def scales(self, y: _Flow) -> _Flow | None:
+        if not isinstance(self.loop.plant.scales, Mapping) or not self.loop.plant.scales:
+            return None
+        zeros = jax.tree.map(jnp.zeros_like, y)
+        return zeros._replace(state=zeros.state._replace(x=state_scales(self.loop.plant)))
+
+    def fed_back(self, y: _Flow) -> _Flow:
+        return _Flow(jax.tree.map(lambda _: True, y.state), jax.tree.map(lambda _: False, y[1]))
+
+    @property
+    def _verdict(self) -> Verdict:
+        def view(t: Array, state: State, held: Held | None) -> Snapshot:
+            return _evaluate(self.dynamics, t, state, held)[1]
+
+        return Verdict(self.dynamics, view, self.t1, self.tolerance, self.escape)
+
+    def start_tally(self, y: _Flow, memory: Held | None) -> _Tally:
+        now, scales = self.sample(jnp.zeros_like(self.t1), y, memory), self.scales(y)
+        tallies = {name: metric.start(now) for name, metric in self.metrics.items()}
+        return _Tally(self._verdict.start(y.state, memory, scales and scales.state), tallies)
+
+    def observe(self, tally: _Tally, span: Span) -> _Tally:
+        step = Interval(
+            span.t0, span.t1, _remembered(lambda f: self.sample(*span.at(f), span.memory))
+        )
+        tallies = {n: m.observe(tally.metrics[n], step, self.t1) for n, m in self.metrics.items()}
+        t, y = span.at(1.0)
+        record = self._verdict.after(
+            tally.verdict,
+            step,
+            [self.sample(*handle, span.memory) for handle in span.handles],
+            self._verdict.view(t, blurred(y.state, span.sizes.blur.state), span.memory),
+            span.sizes.peak.state,
+            y.state,
+            may_jump=self.has_breaks,
+        )
+        return _Tally(record, tallies)
+
+    def check(self, y: _Flow, tally: _Tally) -> Array:
+        return self._verdict.check(y.state, tally.verdict)
+
+    def report(self, ending: Ending) -> dict[str, Any]:
+        tally, (y, memory) = ending.tally, self.initial()
+        verdict = self._verdict.report(
+            tally.verdict,
+            (y.state, memory),
+            (ending.t, ending.y.state, ending.memory),
+            ending.rate.state,
+            Sizes(*(sizes.state for sizes in ending.sizes)),
+            ending.reason,
+        )
+        return verdict | {
+            "steps": ending.steps,
+            "may_have_jumped": ending.may_have_jumped,
+            "metrics": {
+                name: metric.value(ending.y.integrals[name], tally.metrics[name])
+                for name, metric in self.metrics.items()
+            },
+        }
+
+
+@eqx.filter_jit  # so that the user's model is traced once, however often a step looks at it
+def _evaluate(dynamics: Dynamics, t: Array, state: State, held: Held | None) -> Any:
+    return dynamics.evaluate(t, state, held)
+
+
+def _remembered(at: Callable[[Any], Snapshot]) -> Callable[[Any], Snapshot]:
+    seen: dict[float, Snapshot] = {}
+
+    def lookup(fraction: Array | float) -> Snapshot:
+        if not isinstance(fraction, float):
+            return at(fraction)
+        if fraction not in seen:
+            seen[fraction] = at(fraction)
+        return seen[fraction]
+
+    return lookup

@@ -1,0 +1,1 @@
+"""Tells whether a model still computes what it did."""

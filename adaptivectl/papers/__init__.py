@@ -1,0 +1,1 @@
+"""What belongs to one paper alone: its loops, its analysis and the comparison with it."""

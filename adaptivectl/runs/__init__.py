@@ -1,0 +1,1 @@
+"""Starts, plans, and the verbs that run them: `simulate`, `sweep` and `replay`."""
