@@ -270,7 +270,9 @@ def test_code_compiles_for_other_processors(target, magic, most_nodes, monkeypat
         "adaptivectl.compiler.targets.simd._kernel._MOST_NODES_REORDERED", most_nodes
     )
     program = Code(Program(Once(sample_program), jax.ShapeDtypeStruct((4,), float)), target)
-    assert object_code(program.ir, target).startswith(magic)
+    code = object_code(program.ir, target)
+    assert code.startswith(magic)
+    assert b".eh_frame" not in code
 
 
 @pytest.mark.skipif(

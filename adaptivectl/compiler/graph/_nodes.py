@@ -14,7 +14,7 @@ import numpy as np
 MOST_NODES = 400_000
 
 BOOL, F32, F64 = map(np.dtype, ("bool", "float32", "float64"))
-I32, I64, U64 = map(np.dtype, ("int32", "int64", "uint64"))
+I32, I64 = map(np.dtype, ("int32", "int64"))
 
 
 class Unsupported(Exception):

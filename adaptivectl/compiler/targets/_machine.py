@@ -47,6 +47,9 @@ def object_code(ir: str, target: Target) -> bytes:
     # The graph has shared and folded what there is, so LLVM's IR passes would only cost time.
     module = llvm.parse_assembly(ir, llvm.create_context())
     module.triple = target.triple
+    # Unwinding tables go into a registry that XLA's code shares, which overlapping ones corrupt.
+    for function in module.functions:
+        function.add_function_attribute("nounwind")
     module.verify()
     machine = target.machine()
     if not target.is_gpu:

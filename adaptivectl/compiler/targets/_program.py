@@ -42,7 +42,8 @@ class Program:
     long over and run no faster than XLA does.
 
     **Attributes:** `first`, the value at the start of each node that a row must hold; `following`,
-    the value after a step of those that change; `done_first`, `done_next`; `results`, `columns`.
+    the value after a step of those that change; `done_first`, `done_next`; `results`;
+    `columns`; `cell_bytes`, enough for any of a row's values.
     """
 
     def __init__(
@@ -84,6 +85,8 @@ class Program:
         kept = self._kept(following)
         self.first = {node: first.get(node, node) for node in kept}
         self.following = {n: following[n] for n in kept if following.get(n, n) is not n}
+        own = (node for node in lowering.graph.nodes if node.level >= Level.ROW)
+        self.cell_bytes = max(4, self.row.dtype.itemsize, *(node.dtype.itemsize for node in own))
         self.shared = SharedCells(flat(shared + lowering.beforehand.wanted))
         self.further_inputs = lowering.beforehand.compiled(arrays)
 

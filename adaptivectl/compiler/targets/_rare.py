@@ -16,7 +16,7 @@ _WINDOW, _TOP_EXPONENT, _WORDS = 192, 1024, 21
 _FAR_ANGLE = Template("""
 @turns.$real = internal constant [$words x i64] [$turns]
 
-define internal $real @far_angle.$real($real %x, $real %quarters) noinline cold {
+define internal $real @far_angle.$real($real %x, $real %quarters) noinline {
   %raw = bitcast $real %x to $bits
   %magnitude = and $bits %raw, $all_but_sign
   %exponent = lshr $bits %magnitude, $mantissa
@@ -63,7 +63,7 @@ define internal $real @far_angle.$real($real %x, $real %quarters) noinline cold 
 
 # The remainder of a positive number by a far smaller one, by long division.
 _LONG_REMAINDER = Template("""
-define internal $real @long_remainder.$real($real %x, $real %y) noinline cold {
+define internal $real @long_remainder.$real($real %x, $real %y) noinline {
 entry:
   %x_bits = bitcast $real %x to $bits
   %y_bits = bitcast $real %y to $bits

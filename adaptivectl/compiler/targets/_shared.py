@@ -8,9 +8,9 @@ import numpy as np
 from ..graph._nodes import Node
 
 
-def to_cells(array: np.ndarray) -> np.ndarray:
+def to_cells(array: np.ndarray, cell: Any = np.uint64) -> np.ndarray:
     array = np.ascontiguousarray(array)
-    return array.view(f"u{array.itemsize}").astype(np.uint64, copy=False)
+    return array.view(f"u{array.itemsize}").astype(cell, copy=False)
 
 
 class SharedCells:

@@ -56,7 +56,7 @@ class Code:
 
     def __init__(self, program: Program) -> None:
         self._program, self._cell_count = program, FIRST_FREE_CELL
-        self._cell_bytes = max(4, *(n.dtype.itemsize for n in program.done_next.graph.nodes))
+        self._cell_bytes = program.cell_bytes
         self._held = {node: _Place("own", self._new_cells(1)) for node in program.first}
         self.arguments: dict[int, None] = {}
         self._definitions: dict[str, str] = {}

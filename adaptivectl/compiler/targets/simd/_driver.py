@@ -7,7 +7,6 @@ Once the rows run out, the lanes still at work move down, and fewer vectors are 
 
 In a block, cell 0 holds the row's number plus one (zero for an empty lane), and cell 1 whether
 it is done. The row's own values come next. Results are written from cell `results_at` on.
-A block has fewer than 64 lanes.
 
 `run` returns early once it has used up `steps_left`, and another call goes on from there. The
 cell after that one is its count of fresh lanes.
@@ -17,6 +16,7 @@ from string import Template
 
 from ...graph._nodes import Unsupported
 
+MOST_LANES = 63
 ROW_CELL, DONE_CELL, FIRST_FREE_CELL = 0, 1, 2
 # The counters that threads share, one cache line apart. That of rows taken comes first.
 FINISHED, STOP, COUNTERS = 8, 16, 24
@@ -33,10 +33,10 @@ loop:
   %left = phi i64 [%count, %entry], [%less, %loop]
   %source = phi ptr [%from, %entry], [%next_source, %loop]
   %target = phi ptr [%to, %entry], [%next_target, %loop]
-  %value = load i64, ptr %source
-  store i64 %value, ptr %target
-  %next_source = getelementptr i64, ptr %source, i64 %from_stride
-  %next_target = getelementptr i64, ptr %target, i64 %to_stride
+  %value = load $cell, ptr %source
+  store $cell %value, ptr %target
+  %next_source = getelementptr $cell, ptr %source, i64 %from_stride
+  %next_target = getelementptr $cell, ptr %target, i64 %to_stride
   %less = sub i64 %left, 1
   %more = icmp ne i64 %less, 0
   br i1 %more, label %loop, label %exit
@@ -57,10 +57,12 @@ loop:
   %next = add i64 %lane, 1
   %row = add i64 %first, %lane
   %number = add i64 %first, %next
-  %place = getelementptr i64, ptr %fresh, i64 %lane
-  store i64 %number, ptr %place
-  %to = getelementptr [$width x i64], ptr %place, i64 $first_free
-  %from = getelementptr [$columns x i64], ptr %rows, i64 %row
+  %place = getelementptr $cell, ptr %fresh, i64 %lane
+  %short = trunc i64 %number to i32
+  store $cell 0, ptr %place
+  store i32 %short, ptr %place
+  %to = getelementptr [$width x $cell], ptr %place, i64 $first_free
+  %from = getelementptr [$columns x $cell], ptr %rows, i64 %row
   call void @copy(ptr %to, i64 $width, ptr %from, i64 1, i64 $columns)
   %room = icmp slt i64 %next, %quota
   %remain = icmp slt i64 %next, %left
@@ -87,11 +89,12 @@ begin:
   br label %loop
 loop:
   %lane = phi i64 [0, %begin], [%next, %loop]
-  %place = getelementptr i64, ptr %spent, i64 %lane
-  %number = load i64, ptr %place
+  %place = getelementptr $cell, ptr %spent, i64 %lane
+  %short = load i32, ptr %place
+  %number = zext i32 %short to i64
   %row = sub i64 %number, 1
-  %to = getelementptr [$results x i64], ptr %out, i64 %row
-  %from = getelementptr [$width x i64], ptr %place, i64 $results_at
+  %to = getelementptr [$results x $cell], ptr %out, i64 %row
+  %from = getelementptr [$width x $cell], ptr %place, i64 $results_at
   call void @copy(ptr %to, i64 1, ptr %from, i64 $width, i64 $results)
   %next = add i64 %lane, 1
   %more = icmp slt i64 %next, %lanes
@@ -112,9 +115,9 @@ define void @run(ptr %shared, ptr %live, ptr %rows, ptr %out, i64 %count, ptr %c
                  i64 %quota, ptr %steps_left) #0 {
 entry:
 $flush
-  %fresh = getelementptr [$block x i64], ptr %live, i64 1
-  %spent = getelementptr [$block x i64], ptr %live, i64 2
-  %scratch = getelementptr [$block x i64], ptr %live, i64 3
+  %fresh = getelementptr [$block x $cell], ptr %live, i64 1
+  %spent = getelementptr [$block x $cell], ptr %live, i64 2
+  %scratch = getelementptr [$block x $cell], ptr %live, i64 3
   %stop = getelementptr i64, ptr %counters, i64 $stop
   %fresh_count = getelementptr i64, ptr %steps_left, i64 1
   %spent_count = alloca i64
@@ -136,30 +139,30 @@ seek:
   %more_lanes = icmp slt i64 %lane, %quota
   br i1 %more_lanes, label %inspect, label %surveyed
 inspect:
-  %place = getelementptr i64, ptr %live, i64 %lane
-  %number = load i64, ptr %place
-  %empty = icmp eq i64 %number, 0
+  %place = getelementptr $cell, ptr %live, i64 %lane
+  %number = load $cell, ptr %place
+  %empty = icmp eq $cell %number, 0
   br i1 %empty, label %restock, label %occupied
 occupied:
-  %done_place = getelementptr i64, ptr %place, i64 $width
-  %done_cell = load i64, ptr %done_place
-  %done = icmp ne i64 %done_cell, 0
+  %done_place = getelementptr $cell, ptr %place, i64 $width
+  %done_cell = load $cell, ptr %done_place
+  %done = icmp ne $cell %done_cell, 0
   br i1 %done, label %retire, label %keep
 keep:
   %one_more = add i64 %busy, 1
   %in_place = icmp eq i64 %busy, %lane
   br i1 %in_place, label %advance, label %move_down
 move_down:
-  %gap = getelementptr i64, ptr %live, i64 %busy
+  %gap = getelementptr $cell, ptr %live, i64 %busy
   call void @copy(ptr %gap, i64 $width, ptr %place, i64 $width, i64 $results_at)
-  store i64 0, ptr %place
+  store $cell 0, ptr %place
   br label %advance
 retire:
   %slot = load i64, ptr %spent_count
-  %spent_place = getelementptr i64, ptr %spent, i64 %slot
+  %spent_place = getelementptr $cell, ptr %spent, i64 %slot
   call void @copy(ptr %spent_place, i64 $width, ptr %place, i64 $width, i64 $results_at)
-  store i64 0, ptr %place
-  store i64 0, ptr %done_place
+  store $cell 0, ptr %place
+  store $cell 0, ptr %done_place
   %slots = add i64 %slot, 1
   store i64 %slots, ptr %spent_count
   %full = icmp eq i64 %slots, $width
@@ -181,7 +184,7 @@ fill:
   %available = phi i64 [%stock, %restock], [%taken, %order]
   %last = sub i64 %available, 1
   store i64 %last, ptr %fresh_count
-  %fresh_place = getelementptr i64, ptr %fresh, i64 %last
+  %fresh_place = getelementptr $cell, ptr %fresh, i64 %last
   call void @copy(ptr %place, i64 $width, ptr %fresh_place, i64 $width, i64 $results_at)
   br label %inspect
 advance:
@@ -202,9 +205,9 @@ iterate:
   %fewer = sub i64 %allowed, 1
   store i64 %fewer, ptr %steps_left
   call void @step(ptr %shared, ptr %live, ptr %scratch, i64 %busy)
-  %done_row = getelementptr i64, ptr %live, i64 $width
-  %done_cells = load <$width x i64>, ptr %done_row, align 8
-  %done_lanes = trunc <$width x i64> %done_cells to <$width x i1>
+  %done_row = getelementptr $cell, ptr %live, i64 $width
+  %done_cells = load <$width x $cell>, ptr %done_row, align 4
+  %done_lanes = trunc <$width x $cell> %done_cells to <$width x i1>
   %done_bits = bitcast <$width x i1> %done_lanes to i$width
   %any_done = icmp ne i$width %done_bits, 0
   br i1 %any_done, label %stepped, label %check
@@ -250,12 +253,15 @@ declare void @llvm.aarch64.set.fpcr(i64)""",
 _MODES = {"x86_64": _X86_MODE, "aarch64": _ARM_MODE, "arm64": _ARM_MODE}
 
 
-def driver(triple: str, *, width: int, columns: int, results_at: int, results: int) -> str:
+def driver(
+    triple: str, *, cell: str, width: int, columns: int, results_at: int, results: int
+) -> str:
     processor = triple.partition("-")[0]
     if processor not in _MODES:
         raise Unsupported(f"any model on a {processor} processor")
     return _DRIVER.substitute(
         _MODES[processor],
+        cell=cell,
         width=width,
         columns=columns,
         results_at=results_at,

@@ -28,11 +28,14 @@ class Place(NamedTuple):
 
 
 class Shape(NamedTuple):
-    """How many lanes there are, how many of them go at once, and how long a loop is."""
+    """How many lanes there are, how many of them go at once, how long a loop is, and the bytes
+    in a lane's cell.
+    """
 
     lanes: int
     width: int
     segment: int
+    cell_bytes: int
 
 
 class Module:
@@ -83,8 +86,8 @@ class Module:
 class _Function:
     def __init__(self, module: Module, level: Level, frames: tuple[str, ...] = ()) -> None:
         self._module, self._level, self._frames = module, level, frames
-        width = 1 if level == Level.SHARED else module.shape.width
-        self._writer = VectorWriter(width, module.definitions, self._load, ordered=module.ordered)
+        sizes = (1, 8) if level == Level.SHARED else (module.shape.width, module.shape.cell_bytes)
+        self._writer = VectorWriter(*sizes, module.definitions, self._load, ordered=module.ordered)
         self._places = dict(module.places)
         self._areas = {"shared": "%shared"}
         self._prepared: set[int] = set()
@@ -180,7 +183,9 @@ class _Function:
 
     def _point_at(self, lane: str) -> None:
         for area in ("block", "scratch", *self._frames):
-            self._areas[area] = self._writer.emit(f"getelementptr i64, ptr %{area}, i64 {lane}")
+            self._areas[area] = self._writer.emit(
+                f"getelementptr {self._writer.cell}, ptr %{area}, i64 {lane}"
+            )
 
     def _compute(self, node: Node) -> None:
         writer, module = self._writer, self._module
@@ -198,9 +203,9 @@ class _Function:
             writer.values[node] = writer.operation(node)
 
     def _address(self, place: Place) -> str:
-        offset = place.cell * (1 if place.area == "shared" else self._module.shape.lanes)
-        area = self._areas[place.area]
-        return "ptr " + self._writer.emit(f"getelementptr inbounds i64, ptr {area}, i64 {offset}")
+        shape, area = self._module.shape, self._areas[place.area]
+        offset = place.cell * (8 if place.area == "shared" else shape.lanes * shape.cell_bytes)
+        return "ptr " + self._writer.emit(f"getelementptr inbounds i8, ptr {area}, i64 {offset}")
 
     def _load(self, node: Node) -> str:
         if node.level > Level.SHARED:

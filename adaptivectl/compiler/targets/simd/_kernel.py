@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
-from ...graph._nodes import U64, Level, Node
+from ...graph._nodes import Level
 from .._cache import cached_object_code
 from .._machine import Library, Target, host
 from .._program import Program, any_failure_as_unsupported
@@ -37,9 +37,9 @@ class Code:
         cells = {node: cell for cell, node in enumerate(held, _driver.FIRST_FREE_CELL)}
         results_at, results = _driver.FIRST_FREE_CELL + len(held), len(program.results)
         graph = program.done_next.graph
-        occupied = graph.input(U64, Level.STEP)
+        occupied = graph.input(np.dtype(f"u{program.cell_bytes}"), Level.STEP)
         steps = {cells[node]: value for node, value in program.following.items()}
-        self.shape = _shape(target, len(held), [program.done_next, *steps.values()])
+        self.shape = _shape(target, program, len(held))
         ordered = len(graph.nodes) > _MOST_NODES_REORDERED
         block = cells | {occupied: _driver.ROW_CELL}
         module = Module(self.shape, program.shared, block, ordered=ordered)
@@ -52,6 +52,7 @@ class Code:
 
         self.ir = module.text() + _driver.driver(
             target.triple,
+            cell=f"i{8 * program.cell_bytes}",
             width=self.shape.lanes,
             columns=len(program.columns),
             results_at=results_at,
@@ -60,16 +61,18 @@ class Code:
         self.work_cells = self.shape.lanes * (3 * (results_at + results) + module.scratch_cells)
 
 
-def _shape(target: Target, held: int, step: list[Node]) -> Shape:
+def _shape(target: Target, program: Program, held: int) -> Shape:
     """A small step, or one that is mostly a single chain, waits on its own results, so more lanes
     fill the time. Any other has enough to do, and more lanes would only push it out of the cache.
     The fewer the turns of a loop, the longer it can be, since less is gained by overlapping them.
     """
     vectors = min(max(140 // held, 1), 5)
     if vectors < 3 and held <= _MOST_CELLS_OVERLAPPED:
-        operations, cycles = effort(step)
+        operations, cycles = effort([program.done_next, *program.following.values()])
         vectors = 3 if cycles > _LONG_WAIT * operations else vectors
-    return Shape(vectors * target.lanes, target.lanes, {1: 500, 2: 200}.get(vectors, 135))
+    width = target.lanes * 8 // program.cell_bytes
+    vectors = min(vectors, _driver.MOST_LANES // width)
+    return Shape(vectors * width, width, {1: 500, 2: 200}.get(vectors, 135), program.cell_bytes)
 
 
 class Kernel:
@@ -107,12 +110,12 @@ class Job:
     def __init__(self, kernel: Kernel, arrays: PyTree, rows: np.ndarray, threads: int) -> None:
         self._kernel = kernel
         # A thread leaves some of a small job to the others, but takes whole vectors.
-        lanes, width, _ = kernel.shape
+        lanes, width, _, cell_bytes = kernel.shape
         self._quota = min(lanes, math.ceil(len(rows) / (threads * width)) * width)
         self.useful_threads = min(threads, math.ceil(len(rows) / self._quota))
         self._shared = kernel.shared_cells(arrays)
-        self._rows = to_cells(np.asarray(rows, kernel.row_type))
-        self._results = np.empty((len(rows), kernel.result_cells), np.uint64)
+        self._rows = to_cells(np.asarray(rows, kernel.row_type), f"u{cell_bytes}")
+        self._results = np.empty((len(rows), kernel.result_cells), self._rows.dtype)
         self._counters = np.zeros(_driver.COUNTERS, np.int64)
 
     def work(self, *, briefly: bool = False) -> Callable[[], Any] | None:

@@ -1,6 +1,7 @@
 """Instructions with each scalar widened to a vector of lanes.
 
-In memory, every value takes an 8-byte cell. A truth value is true unless its cell is zero.
+In memory, every value takes a cell, and a shared one 8 bytes. A truth value is true unless its
+cell is zero. A lane's fills its cell, since without AVX-512 a choice goes by the sign bit.
 """
 
 from collections.abc import Callable
@@ -14,9 +15,16 @@ class VectorWriter(Writer):
     """If `ordered`, LLVM must leave the loads and stores of lanes in the order written."""
 
     def __init__(
-        self, width: int, definitions: dict[str, str], load: Callable[[Node], str], *, ordered: bool
+        self,
+        width: int,
+        cell_bytes: int,
+        definitions: dict[str, str],
+        load: Callable[[Node], str],
+        *,
+        ordered: bool,
     ) -> None:
         super().__init__(definitions, load)
+        self.cell, self._cell_bits = f"i{8 * cell_bytes}", 8 * cell_bytes
         self.width, self.overload, self._volatile = width, f"v{width}", " volatile" * ordered
 
     def vector(self, scalar: str) -> str:
@@ -31,61 +39,68 @@ class VectorWriter(Writer):
 
     def true_cells(self, address: str, count: int) -> str:
         """A bit for each of `count` cells, in a 64-bit word."""
-        cells = self.emit(f"load <{count} x i64>, {address}, align 8")
-        truths = self.emit(f"icmp ne <{count} x i64> {cells}, zeroinitializer")
+        cells = self.emit(f"load <{count} x {self.cell}>, {address}, align 4")
+        truths = self.emit(f"icmp slt <{count} x {self.cell}> {cells}, zeroinitializer")
         bits = self.emit(f"bitcast <{count} x i1> {truths} to i{count}")
         return self.emit(f"zext i{count} {bits} to i64")
 
     def store(self, node: Node, address: str) -> None:
-        cells, value = self.vector("i64"), self.value(node)
+        cells, value = self.vector(self.cell), self.value(node)
         integer = self.vector(f"i{bit_width(node.dtype)}")
         if node.dtype.kind == "f":
             value = self.emit(f"bitcast {self.typed(node)} to {integer}")
         if integer != cells:
             widen = "sext" if node.dtype.kind == "b" else "zext"
             value = self.emit(f"{widen} {integer} {value} to {cells}")
-        self.lines.append(f"store{self._volatile} {cells} {value}, {address}, align 8")
+        self.lines.append(f"store{self._volatile} {cells} {value}, {address}, align 4")
 
     def load(self, address: str, dtype: Any) -> str:
-        cells = self.emit(f"load{self._volatile} {self.vector('i64')}, {address}, align 8")
+        cells = self.emit(f"load{self._volatile} {self.vector(self.cell)}, {address}, align 4")
+        if dtype.kind == "b":
+            return self.emit(f"icmp slt {self.vector(self.cell)} {cells}, zeroinitializer")
         return self._from_cells(cells, dtype)
 
     def broadcast(self, address: str, dtype: Any, invariant: bool) -> str:
         """One cell in every lane. An invariant one is read again where needed, never spilled."""
-        cell = self.emit(f"load i64, {address}, align 8" + ", !invariant.load !0" * invariant)
-        cells = self.vector("i64")
-        first = self.emit(f"insertelement {cells} poison, i64 {cell}, i32 0")
+        cell = self.emit(
+            f"load {self.cell}, {address}, align 4" + ", !invariant.load !0" * invariant
+        )
+        cells = self.vector(self.cell)
+        first = self.emit(f"insertelement {cells} poison, {self.cell} {cell}, i32 0")
         mask = f"{self.vector('i32')} zeroinitializer"
         spread = self.emit(f"shufflevector {cells} {first}, {cells} poison, {mask}")
         return self._from_cells(spread, dtype)
 
     def _from_cells(self, value: str, dtype: Any) -> str:
         if dtype.kind == "b":
-            return self.emit(f"icmp ne {self.vector('i64')} {value}, zeroinitializer")
+            return self.emit(f"icmp ne {self.vector(self.cell)} {value}, zeroinitializer")
         integer = self.vector(f"i{bit_width(dtype)}")
-        if bit_width(dtype) < 64:
-            value = self.emit(f"trunc {self.vector('i64')} {value} to {integer}")
+        if bit_width(dtype) < self._cell_bits:
+            value = self.emit(f"trunc {self.vector(self.cell)} {value} to {integer}")
         if dtype.kind == "f":
             value = self.emit(f"bitcast {integer} {value} to {self.vector(scalar_type(dtype))}")
         return value
 
     def gather(self, table: str, node: Node) -> str:
         """The elements of `table` at the index that is the argument of `node`."""
-        index, cells = self.typed(node.args[0]), self.vector("i64")
-        if node.args[0].dtype.itemsize < 8:
+        index, cells = self.typed(node.args[0]), self.vector(self.cell)
+        if bit_width(node.args[0].dtype) < self._cell_bits:
             index = f"{cells} " + self.emit(f"zext {index} to {cells}")
-        if self.width == 8 and len(node.data) == 16:  # AVX-512 permutes two registers at once
+        # AVX-512 permutes two registers at once.
+        if self.width * self._cell_bits == 512 and len(node.data) == 16:
             upper = "ptr " + self.emit(f"getelementptr i64, {table}, i64 8")
             low, high = (
                 f"{cells} " + self.emit(f"load {cells}, {half}, align 8, !invariant.load !0")
                 for half in (table, upper)
             )
-            name = "llvm.x86.avx512.vpermi2var.q.512"
+            name = f"llvm.x86.avx512.vpermi2var.{'q' if self._cell_bits == 64 else 'd'}.512"
+            if self._cell_bits == 32:
+                index = f"{cells} " + self.emit(f"shl {index}, splat (i32 1)")
             return self._from_cells(self.call_declared(name, cells, [low, index, high]), node.dtype)
         places = self.emit(f"getelementptr i64, {table}, {index}")
         everywhere = f"{self.vector('i1')} splat (i1 1)"
         arguments = [f"{self.vector('ptr')} {places}", "i32 8", everywhere, f"{cells} poison"]
-        name = f"llvm.masked.gather.v{self.width}i64.v{self.width}p0"
+        name = f"llvm.masked.gather.v{self.width}{self.cell}.v{self.width}p0"
         return self._from_cells(self.call_declared(name, cells, arguments), node.dtype)
 
     def rare_function(self, node: Node) -> str:
