@@ -5,12 +5,12 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from itertools import takewhile
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
 from .._errors import InputError, unknown
+from ..results._text import read_text
 from ._starts import Points
 
 if TYPE_CHECKING:
@@ -32,15 +32,6 @@ _SPELLINGS = {"sec": "s", "second": "s", "seconds": "s", "radian": "rad", "radia
 class _Row(NamedTuple):
     line: int
     cells: list[str]
-
-
-def read_text(path: str | os.PathLike[str]) -> str:
-    try:
-        return Path(path).read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text. Save it again with that encoding.") from None
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
 
 
 def _name_and_unit(cell: str) -> tuple[str, str]:

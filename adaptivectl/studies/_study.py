@@ -15,7 +15,7 @@ import adaptivectl as ac
 
 from .. import results
 from .._errors import InputError, unknown
-from ..runs._csv import read_text
+from ..results._text import read_text
 from ._calls import SUPPLIED, check_keys, checked, keys_of, located, made, parsed
 from ._document import (
     LOOP_KEYS,

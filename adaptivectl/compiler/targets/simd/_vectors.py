@@ -105,23 +105,19 @@ class VectorWriter(Writer):
 
     def rare_function(self, node: Node) -> str:
         """One that calls the scalar function lane by lane."""
-        scalar, kind, real = (
-            super().rare_function(node),
-            self.type_of(node),
-            scalar_type(node.dtype),
-        )
-        name, each, result = (
-            f"{scalar}.{self.width}",
-            Writer(self.definitions, self._load),
-            "poison",
-        )
-        for lane in range(self.width if name not in self.definitions else 0):
+        scalar, kind = super().rare_function(node), self.type_of(node)
+        name, real = f"{scalar}.{self.width}", scalar_type(node.dtype)
+        if name in self.definitions:
+            return name
+        each, result = Writer(self.definitions, self._load), "poison"
+        for lane in range(self.width):
             x, y = (each.emit(f"extractelement {kind} %{v}, i32 {lane}") for v in "xy")
             value = each.emit(f"call {real} @{scalar}({real} {x}, {real} {y})")
             result = each.emit(f"insertelement {kind} {result}, {real} {value}, i32 {lane}")
-        # If the caller saved its own registers, the usual path would pay for the rare one.
-        head = f'define {kind} @{name}({kind} %x, {kind} %y) #0 "no_caller_saved_registers" {{'
-        self.definitions.setdefault(
-            name, "\n".join([head, *each.lines, f"ret {kind} {result}\n}}"])
-        )
+        # If the caller saved its own registers, the usual path would pay for the rare one. But
+        # LLVM clears their upper halves on leaving a function whose result does not fill one.
+        fills = self.width > 1 and bit_width(node.dtype) == self._cell_bits
+        saving = '"no_caller_saved_registers"' * fills
+        head = f"define {kind} @{name}({kind} %x, {kind} %y) #0 {saving} {{"
+        self.definitions[name] = "\n".join([head, *each.lines, f"ret {kind} {result}\n}}"])
         return name
