@@ -17,7 +17,6 @@ from .analysis.regions._refinement import refined_region as refined_region
 from .analysis.regions._shares import converged_share as converged_share
 from .analysis.regions._shares import share_of as share_of
 from .compiler import cache_compiled_code as cache_compiled_code
-from .engine import Reason as Reason
 from .loop import Action as Action
 from .loop import ClosedLoop as ClosedLoop
 from .loop import Controller as Controller
@@ -28,15 +27,17 @@ from .loop import Part as Part
 from .loop import Plant as Plant
 from .loop import Positive as Positive
 from .loop import Real as Real
+from .loop import Reason as Reason
 from .loop import Snapshot as Snapshot
 from .loop import Trend as Trend
 from .loop import metrics as metrics
 from .loop import waveforms as waveforms
+from .results._kinds import summary as summary
 from .results._storage import load as load
 from .results._storage import save as save
 from .results._tables import save_csv as save_csv
-from .results._tables import summary as summary
 from .runs._bench import bench as bench
+from .runs._compare import compare as compare
 from .runs._csv import load_starts as load_starts
 from .runs._csv import load_table as load_table
 from .runs._replay import replay as replay
@@ -49,7 +50,6 @@ from .runs._starts import Points as Points
 from .runs._sweep import Options as Options
 from .runs._sweep import region_of_attraction as region_of_attraction
 from .runs._sweep import sweep as sweep
-from .runs._trajectory import compare as compare
 from .streaming._chunks import open_stream as open_stream
 from .streaming._stream import stream as stream
 from .studies import load_study as load_study

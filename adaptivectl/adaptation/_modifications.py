@@ -1,7 +1,4 @@
-"""Changes to a weight law that keep it safe under noise, disturbances and model error.
-
-The standard account is chapter 8 of Ioannou and Sun, "Robust Adaptive Control" (1996).
-"""
+"""Changes to a weight law that keep it safe under noise, disturbances and model error."""
 
 import abc
 from collections.abc import Sequence
@@ -66,7 +63,7 @@ class Normalisation(Modification):
 
 
 class SigmaModification(Modification):
-    """Leakage: W' = rate - sigma (W - centre), after Ioannou and Kokotovic (1984).
+    """Leakage: W' = rate - sigma (W - centre).
 
     `sigma` is in 1/s, and the learning rate does not multiply it. The weights stay bounded, but
     an error remains unless `centre` is their ideal value.
@@ -81,7 +78,7 @@ class SigmaModification(Modification):
 
 
 class EModification(Modification):
-    """W' = rate - kappa |error| (W - centre), after Narendra and Annaswamy (1987).
+    """W' = rate - kappa |error| (W - centre).
 
     The leakage fades with the error. The learning rate does not multiply `kappa`.
     """
@@ -96,7 +93,7 @@ class EModification(Modification):
 
 
 class DeadZone(Modification):
-    """Learning stops while |error| <= width, after Peterson and Narendra (1982).
+    """Learning stops while |error| <= width.
 
         W' = rate clip((|error| / width - 1) / ramp, 0, 1)
 
@@ -119,8 +116,8 @@ class DeadZone(Modification):
 class Projection(Modification):
     """Keeps each weight from `lower` to `upper`, or else the norm of them all within `radius`.
 
-    The outward part of the rate fades to zero across a layer just inside the bound, as in Pomet
-    and Praly (1992). `layer` is its share of the radius, or of half the width between the bounds.
+    The outward part of the rate fades to zero across a layer just inside the bound.
+    `layer` is its share of the radius, or of half the width between the bounds.
     The law's Lyapunov function still falls if the ideal weights lie inside that layer's inner
     edge. Weights that start outside the bound can move only inwards.
     """

@@ -13,8 +13,9 @@ from .._errors import InputError, numbers, positive_number
 from ..engine import on_host
 from ..loop import ClosedLoop, Dynamics, Outcome, Trend, check_shape, revision, unedited
 from ..loop import parameter as value_at
+from ..results._kinds import summary
 from ..results._names import length_name
-from ..results._tables import summary, telling_format
+from ..results._tables import telling_format
 from ..runs._plan import Plan, check_loop
 from ..runs._sweep import Options, sweep
 
@@ -75,7 +76,7 @@ class Margin:
 
     def to_dataset(self) -> xr.Dataset:
         """`runs`, with the findings among its attributes."""
-        return self.runs.assign_attrs(parameter=self.parameter, **self._findings())
+        return self.runs.assign_attrs(kind="margin", parameter=self.parameter, **self._findings())
 
     def _findings(self) -> dict[str, float]:
         return {
@@ -123,7 +124,7 @@ def _gathered(found: list[Margin], plan: Plan) -> Margins:
     table = {k: (dims, np.reshape([own[k] for own in findings], each.shape)) for k in findings[0]}
     longest = max((one.runs.attrs for one in found), key=lambda record: record["t1"])
     dataset = xr.Dataset(table, plan.setting_coordinates(), longest | {"parameter": parameter})
-    return Margins(parameter, each, dataset.drop_vars(parameter))
+    return Margins(parameter, each, dataset.drop_vars(parameter).assign_attrs(kind="margins"))
 
 
 def _outcomes(runs: xr.Dataset, parameter: str) -> np.ndarray:
@@ -214,7 +215,7 @@ class _Search:
 @on_host
 def margin(
     loop: ClosedLoop,
-    starts: Any,
+    starts: Any = None,
     *,
     t1: float,
     parameter: str,

@@ -47,7 +47,9 @@ def _verb(*examples: str, name: str | None = None) -> Callable[[Callable[..., No
 
     def register(function: Callable[..., None]) -> None:
         own = list(inspect.signature(function).parameters.values())
-        bundle = own.pop(0).annotation if dataclasses.is_dataclass(own[0].annotation) else None
+        bundle = (
+            own.pop(0).annotation if own and dataclasses.is_dataclass(own[0].annotation) else None
+        )
         shared = list(inspect.signature(bundle).parameters.values()) if bundle else []
 
         @functools.wraps(function, assigned=("__name__", "__doc__"))
@@ -126,7 +128,7 @@ def simulate(
 ) -> None:
     """Run the loop once, and plot its states, inputs, signals and weights."""
     study = job.read("simulate", ac.simulate)
-    from ..runs._trajectory import run_dataset
+    from ..results._trajectories import run_dataset
 
     metrics = study.arguments("simulate", run_dataset, run=None).get("metrics")
     if animate:
@@ -273,13 +275,24 @@ def plot(
     result: Annotated[Path, typer.Argument(help="A saved result.")],
     x: Annotated[str | None, typer.Option(help="What a map or a curve has across.")] = None,
     y: Annotated[str | None, typer.Option(help="What a map has upwards.")] = None,
+    colour: Annotated[str | None, typer.Option(help="The metric that shades a map.")] = None,
     signal: Annotated[list[str] | None, typer.Option(help="A signal to draw. Repeatable.")] = None,
 ) -> None:
     """Draw a saved result again, or export it to CSV. It runs no model."""
     dataset = ac.load(result)
-    drawings = figures(dataset, x=x, y=y, signals=signal)
+    drawings = figures(dataset, x=x, y=y, colour=colour, signals=signal)
     files.check_writable()
     files.report(files.write_views(dataset, files.free_stem(f"{result.stem}-plot"), drawings))
+
+
+@_verb("schema")
+def schema() -> None:
+    """Print the study format as a JSON Schema, for an editor."""
+    import json
+
+    from ..studies._schema import study_schema
+
+    print(json.dumps(study_schema()))
 
 
 @_verb("list", name="list")

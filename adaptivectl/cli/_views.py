@@ -1,4 +1,4 @@
-"""Which figures and remarks suit a result, going by what it holds."""
+"""Which figures and remarks suit a result."""
 
 import functools
 from collections.abc import Callable
@@ -19,7 +19,8 @@ _UNDECIDED = {
 def figures(result: Any, **choices: Any) -> dict[str, Callable[[], Any]]:
     """A function that draws each figure, by the suffix of its file."""
     given = {name: value for name, value in choices.items() if value}
-    drawings = {suffix: getattr(ac.plots, name) for suffix, name in _plots_for(result).items()}
+    names = {"": "region_map"} if "colour" in given else results.figures_for(result)
+    drawings = {suffix: getattr(ac.plots, name) for suffix, name in names.items()}
     taken = {
         suffix: ac.studies.keys_of(draw).types.keys() & given for suffix, draw in drawings.items()
     }
@@ -29,25 +30,6 @@ def figures(result: Any, **choices: Any) -> dict[str, Callable[[], Any]]:
         suffix: functools.partial(draw, result, **{name: given[name] for name in taken[suffix]})
         for suffix, draw in drawings.items()
     }
-
-
-def _plots_for(result: Any) -> dict[str, str]:
-    kind = results.kind_of(result)
-    if kind == "trajectory":
-        return {"": "trajectory"}
-    if kind == "margins" or "max_distance" in result.attrs:  # the nearest failure is one point
-        return {}
-    if "outcome" not in result:
-        for name, plot in (("throughput", "throughput"), ("share", "share_curve")):
-            if name in result:
-                return {"": plot} if result[name].ndim else {}
-        return {"": "tuning_history" if "iteration" in result.dims else "trade_off"}
-    if kind == "basins":
-        return {"": "basin_map"}
-    swept = results.swept_dimensions(result)
-    if "margin" in result.attrs or len(results.measures(result)) > 1:
-        return {"": "metric_curves"} | ({".map": "region_map"} if len(swept) > 1 else {})
-    return {"": "region_map"}
 
 
 def notes(result: Any) -> list[str]:
@@ -65,7 +47,7 @@ def notes(result: Any) -> list[str]:
         import numpy as np
 
         reasons = result["reason"].values
-        if results.kind_of(result) != "trajectory":
+        if results.kind_of(result) not in results.TRAJECTORIES:
             reasons = reasons[result["outcome"].values == ac.Outcome.FAILED]
         for code, count in zip(*np.unique(reasons[reasons != 0], return_counts=True), strict=True):
             lines.append(f"{count:,} run(s) ended early: {ac.Reason(code).description}.")

@@ -10,24 +10,3 @@ from .targets.ptx._cuda import JOBS_AT_ONCE, Gpu, gpus
 from .targets.ptx._kernel import Counting, GpuJob, GpuKernel, disagreement
 from .targets.ptx._rows import Formula, Recipe
 from .targets.simd._kernel import Kernel
-
-__all__ = [
-    "JOBS_AT_ONCE",
-    "Census",
-    "Counting",
-    "Formula",
-    "Gpu",
-    "GpuJob",
-    "GpuKernel",
-    "Kernel",
-    "Program",
-    "Recipe",
-    "Unsupported",
-    "as_derivative",
-    "cache_compiled_code",
-    "disagreement",
-    "gpus",
-    "scan_layout",
-    "sparse",
-    "subroutine",
-]

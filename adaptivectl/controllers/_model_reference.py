@@ -1,8 +1,4 @@
-"""Model-reference adaptive control by the Lyapunov rule, direct and indirect.
-
-Both laws are textbook ones: see Ioannou and Sun, "Robust Adaptive Control" (1996), chapter 6, and
-Lavretsky and Wise, "Robust and Adaptive Control" (2013), chapter 9.
-"""
+"""Model-reference adaptive control by the Lyapunov rule, direct and indirect."""
 
 import abc
 from collections.abc import Callable

@@ -7,9 +7,9 @@ from ._rounding import term_sizes
 from ._supervision import Accuracy, positive_scalar
 from ._system import (
     Ending,
-    Reason,
     Sizes,
     Span,
+    Stop,
     System,
     choose,
     choose_lazily,
@@ -27,42 +27,3 @@ from .derivatives._switches import Watched
 from .derivatives._ties import postponed, timing_leaves
 from .events._dependence import is_affine
 from .methods._curves import Quintic, largest_size, may_exceed
-
-__all__ = [
-    "Accuracy",
-    "Batch",
-    "Census",
-    "Ending",
-    "Engine",
-    "Execution",
-    "Formula",
-    "Precision",
-    "Progress",
-    "Quintic",
-    "Reason",
-    "Recipe",
-    "Rows",
-    "Sizes",
-    "Span",
-    "System",
-    "Watched",
-    "choose",
-    "choose_lazily",
-    "frozen",
-    "full_precision",
-    "greater",
-    "interruptibly",
-    "is_affine",
-    "is_traced",
-    "largest_size",
-    "lesser",
-    "may_exceed",
-    "on_host",
-    "positive_scalar",
-    "postponed",
-    "random_shares",
-    "resolution",
-    "solve",
-    "term_sizes",
-    "timing_leaves",
-]

@@ -15,7 +15,7 @@ from jaxtyping import Array, PyTree
 from ._gauge import resolution
 from ._leg import Leg, Point, first_point
 from ._supervision import Accuracy, Watch
-from ._system import Reason, System, choose, frozen, greater, lesser
+from ._system import Stop, System, choose, frozen, greater, lesser
 from .derivatives._crossing import derivative_of
 from .derivatives._guard import Guarded
 from .derivatives._reverse_only import reverse_only
@@ -301,7 +301,7 @@ class _Controller(diffrax.AbstractAdaptiveStepSizeController):
         controller_state: Any,
     ) -> Any:
         watch, marks = controller_state, frozen(y_error)
-        running = watch.reason == Reason.NONE
+        running = watch.reason == Stop.NONE
         keep = watch.accepts(marks) & running
         t, point = choose(keep, (t1, y1_candidate), (t0, y0))
         updated = watch.after_step(

@@ -52,13 +52,13 @@ class Stride(NamedTuple):
 
 class Tolerances(NamedTuple):
     """`atol` is None unless given. `scales` are declared sizes, or None. Only the numbers that are
-    `fed_back` into the field can grow again.
+    `coupled` to the field can grow again.
     """
 
     rtol: Array
     atol: Array | None
     scales: Array | None
-    fed_back: Any
+    coupled: Any
 
     def absolute(self, peak: Array) -> Array:
         if self.atol is not None:
@@ -105,7 +105,7 @@ class Gauge(NamedTuple):
         allowed = tolerances.rtol * size + tolerances.absolute(self.peak)
         share = jnp.where(stride.rough, 1 / jnp.finfo(size.dtype).eps, tolerances.motion_share)
         cap = share * stride.motion + resolution(size.dtype) * size
-        capped = tolerances.fed_back & (cap < allowed)
+        capped = tolerances.coupled & (cap < allowed)
         return jnp.where(capped, cap, allowed) + self.floor, capped
 
     def with_rounding(

@@ -15,7 +15,7 @@ from ..compiler import as_derivative, sparse, subroutine
 from ._gauge import mean_square
 from ._leg import Leg, Point, first_point
 from ._supervision import Accuracy, Watch
-from ._system import Reason, System, afresh, choose, frozen, greater, lesser, typical_size
+from ._system import Stop, System, afresh, choose, frozen, greater, lesser, typical_size
 from .methods._methods import Attempt, Method, from_diffrax
 from .methods._rosenbrock import Rosenbrock, slopes_in
 from .methods._verner import VERNER
@@ -77,10 +77,10 @@ class Lanes(eqx.Module):
         if self.implicit:
             return Rosenbrock()
         solver: Any = self.accuracy.solver
-        # More stages gain nothing where samples set the step, and Verner's large coefficients
+        # More stages gain nothing where breaks set the step, and Verner's large coefficients
         # cancel too many digits for float32.
-        sampled = eqx.filter_eval_shape(_initial, self.system)[1] is not None
-        if solver is None and not sampled and self.system.t1.dtype == jnp.float64:
+        holds = eqx.filter_eval_shape(_initial, self.system)[1] is not None
+        if solver is None and not holds and self.system.t1.dtype == jnp.float64:
             return VERNER
         return from_diffrax(solver or diffrax.Tsit5())
 
@@ -104,7 +104,7 @@ class Lanes(eqx.Module):
         system = self._bound(row)
         reason = system.check(self._unravel(point.y), point.tally)
         finite = jnp.isfinite(point.y).all() & jnp.isfinite(rate).all()
-        reason = jnp.where((reason == 0) & ~finite, jnp.int32(Reason.NAN), reason)
+        reason = jnp.where((reason == 0) & ~finite, jnp.int32(Stop.NAN), reason)
 
         # The least time in which a number changes by its own size, if that is short.
         pace = jnp.where(point.y == 0, 0, abs(rate) / abs(point.y)) * system.t1

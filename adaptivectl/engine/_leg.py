@@ -71,12 +71,12 @@ class Leg(NamedTuple):
 
     def tolerances(self, accuracy: Accuracy, y: Array) -> Tolerances:
         tree = self.unravel(y)
-        scales, marks = self.system.scales(tree), self.system.fed_back(tree)
+        scales, marks = self.system.scales(tree), self.system.coupled(tree)
         pairs = zip(jax.tree.leaves(tree), jax.tree.leaves(marks), strict=True)
-        fed_back = np.concatenate([np.full(leaf.size, mark) for leaf, mark in pairs])
+        coupled = np.concatenate([np.full(leaf.size, mark) for leaf, mark in pairs])
         scales = None if scales is None else ravel_pytree(scales)[0]
         return frozen(Tolerances(accuracy.rtol, accuracy.atol, scales, None))._replace(
-            fed_back=fed_back
+            coupled=coupled
         )
 
     def _path(self, t0: Array, t1: Array, y0: Array, attempt: Attempt) -> Callable[[Any], Any]:

@@ -10,13 +10,13 @@ import numpy as np
 from jaxtyping import Array
 
 from .._errors import InputError, positive_number, whole_number
-from ._system import Reason, choose, greater, is_traced, lesser
+from ._system import Stop, choose, greater, is_traced, lesser
 
-# No step is longer than this share of the run, so that a loop at rest still gets looked at.
+# No step is longer than this share of the run, so that a system at rest still gets looked at.
 LONGEST_STEP = 1 / 32
 
 # A PI controller: unlike a plain I controller it does not keep overshooting the stability
-# limit, where a settled loop spends most of its run. Gains are divided by the error order.
+# limit, where a settled run spends most of its time. Gains are divided by the error order.
 _SAFETY = 0.93
 _GAIN_ON_ERROR = 0.9
 _GAIN_ON_LAST_ERROR = 0.25
@@ -205,10 +205,10 @@ class Watch(NamedTuple):
             chattering = owed > 2 * _DEBT_LIMIT
             reason = verdict
             for applies, cause in (
-                ((chattering | stuck) & ~(error < jnp.inf), Reason.NAN),
-                (stuck, Reason.STEP_TOO_SMALL),
-                (chattering, Reason.CHATTERING),
-                (spent, Reason.STEP_LIMIT),
+                ((chattering | stuck) & ~(error < jnp.inf), Stop.NAN),
+                (stuck, Stop.STEP_TOO_SMALL),
+                (chattering, Stop.CHATTERING),
+                (spent, Stop.STEP_LIMIT),
             ):
                 reason = jnp.where(applies & (reason == 0) & (t < t1), jnp.int32(cause), reason)
             return step, owed, held, reason

@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 
-class Reason(enum.IntEnum):
+class Stop(enum.IntEnum):
     """Why a run ended before `t1`. `NONE` means that it did not."""
 
     NONE = 0
@@ -22,25 +22,6 @@ class Reason(enum.IntEnum):
     STEP_TOO_SMALL = 4
     STEP_LIMIT = 5
     CHATTERING = 6
-
-    @property
-    def description(self) -> str:
-        """The reason in words, with its remedy."""
-        return _DESCRIPTIONS[self]
-
-
-_DESCRIPTIONS = {
-    Reason.NONE: "the run reached t1",
-    Reason.ESCAPED: "the state grew without bound, or its norm passed `escape`",
-    Reason.LIMIT: "the plant broke a limit that it declares",
-    Reason.NAN: "the model gave NaN or infinity; check its roots, logarithms and divisions",
-    Reason.STEP_TOO_SMALL: "the step shrank to nothing, as it does at a singularity",
-    Reason.STEP_LIMIT: "the solver ran out of steps; raise `max_steps` or loosen `rtol`",
-    Reason.CHATTERING: (
-        "the loop is chattering on a switch; give it a sample time, or replace the sign "
-        "function by a boundary layer such as tanh(s / width)"
-    ),
-}
 
 
 class Sizes(NamedTuple):
@@ -106,6 +87,11 @@ class System(eqx.Module):
         """Whether its tallies pick moments, such as a peak's, that may fall on a jump."""
         return False
 
+    @property
+    @abc.abstractmethod
+    def jump_refusal(self) -> str:
+        """What to say of a run that meets a jump which its derivative cannot follow."""
+
     @abc.abstractmethod
     def bind(self, row: Array) -> Self:
         """The member of the batch that this row of numbers describes."""
@@ -131,7 +117,7 @@ class System(eqx.Module):
         """The size declared for each number in `y`, or zero. None if there are none."""
 
     @abc.abstractmethod
-    def fed_back(self, y: PyTree) -> PyTree:
+    def coupled(self, y: PyTree) -> PyTree:
         """For each leaf of `y`, whether it is part of the motion, and not a record of it."""
 
     @abc.abstractmethod
@@ -152,7 +138,7 @@ class System(eqx.Module):
 
     @abc.abstractmethod
     def check(self, y: PyTree, tally: PyTree) -> Array:
-        """A `Reason` to stop here, as an int32."""
+        """A `Stop` to stop here, as an int32."""
 
     @abc.abstractmethod
     def report(self, ending: Ending) -> PyTree:
@@ -175,6 +161,10 @@ class Wrapper(System):
     @property
     def has_breaks(self) -> bool:
         return self.system.has_breaks
+
+    @property
+    def jump_refusal(self) -> str:
+        return self.system.jump_refusal
 
 
 def lesser(a: Array, b: Array | float) -> Array:

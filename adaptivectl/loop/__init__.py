@@ -14,59 +14,12 @@ from ._slopes import ROUNDING, Local, Slope, beside, in_batches
 from ._snapshot import Snapshot
 from .judging._course import Trend
 from .judging._hindsight import TrialBatch, trial_report
+from .judging._reason import Reason
 from .judging._trial import Column, Trial
 from .judging._verdict import Outcome
-from .measuring._metric import Interval, Windowed
+from .measuring._metric import Interval, Windowed, checked_metrics
 from .measuring._norm import length
 from .metrics import Metric
 from .revisions._digest import digest
 from .revisions._revision import loop_revision, revision, snapshot_shapes, unedited
 from .waveforms import Waveform
-
-__all__ = [
-    "ROUNDING",
-    "Action",
-    "ClosedLoop",
-    "Column",
-    "Controller",
-    "Dynamics",
-    "Hardware",
-    "Interval",
-    "Local",
-    "Metric",
-    "NonNegative",
-    "Outcome",
-    "Part",
-    "Plant",
-    "Positive",
-    "Real",
-    "Slope",
-    "Snapshot",
-    "State",
-    "Trend",
-    "Trial",
-    "TrialBatch",
-    "Waveform",
-    "Windowed",
-    "balancing",
-    "beside",
-    "check_shape",
-    "describe",
-    "digest",
-    "has_angles",
-    "in_batches",
-    "is_traced",
-    "length",
-    "loop_revision",
-    "parameter",
-    "parameter_paths",
-    "parameter_sign",
-    "rank",
-    "revision",
-    "short_way",
-    "snapshot_shapes",
-    "state_scales",
-    "trial_report",
-    "unedited",
-    "wrapped",
-]

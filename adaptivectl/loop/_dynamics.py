@@ -1,6 +1,6 @@
 """The equations of a closed loop, continuous or sampled."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -14,10 +14,8 @@ from ._angles import short_way, with_angles
 from ._controller import Action, as_state, shaped_like
 from ._part import check_shape
 from ._snapshot import Names, Snapshot
+from ._wiring import Wiring
 from .waveforms import Waveform, earliest, first_after
-
-if TYPE_CHECKING:
-    from ._closed_loop import ClosedLoop
 
 
 class _NoReference(Waveform):
@@ -64,12 +62,12 @@ class Held(NamedTuple):
 class Dynamics(NamedTuple):
     """A loop's equations for the run from `start`. `revision` keeps out stale traces."""
 
-    loop: "ClosedLoop"
+    loop: Wiring
     start: Array
     revision: int = 0
 
     @staticmethod
-    def default_start(loop: "ClosedLoop") -> Array:
+    def default_start(loop: Wiring) -> Array:
         return _vector(loop.plant, "default_start", loop.plant.default_start(), "state")
 
     @property

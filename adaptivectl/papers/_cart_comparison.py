@@ -10,7 +10,7 @@ from ..loop import ClosedLoop, metrics
 from ..plants import CartPendulum
 from ..plots import overlay
 from ..plots._style import panels, title
-from ..runs._trajectory import compare
+from ..runs._compare import compare
 from ._comparison import Claim, Comparison, Table
 
 _NEURON = "single neuron"

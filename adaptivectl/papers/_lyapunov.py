@@ -35,7 +35,8 @@ class EstimateCheck(NamedTuple):
 
     def to_dataset(self) -> xr.Dataset:
         """The counts and the coverage."""
-        return xr.Dataset({name: getattr(self, name) for name in self._fields[:-1]})
+        found = {name: getattr(self, name) for name in self._fields[:-1]}
+        return xr.Dataset(found, attrs={"kind": "estimate_check"})
 
     def __repr__(self) -> str:
         table = self.to_dataset()

@@ -12,7 +12,7 @@ from ..loop import NonNegative, Plant, Real, check_shape
 class DrivenPendulum(Plant):
     """angle'' = -damping angle' + torque + u - sin(angle), with the angle zero when hanging.
 
-    It is the usual test of basin stability (Menck and others, 2013). With no input and a torque
+    It is the usual test of basin stability. With no input and a torque
     below 1, it has a stable rest at arcsin(torque).
     """
 

@@ -11,8 +11,7 @@ from ..loop import Plant, Real, check_shape
 
 
 class WingRock(Plant):
-    """The usual benchmark for adaptation to a matched nonlinearity, after Singh, Yim and Wells
-    (1995).
+    """The usual benchmark for adaptation to a matched nonlinearity.
 
         roll' = rate
         rate' = u + weights . (1, roll, rate, |roll| rate, |rate| rate, roll^3)

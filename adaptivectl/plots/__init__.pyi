@@ -8,6 +8,7 @@ from ._many_dimensions import share_curve as share_curve
 from ._many_dimensions import slices as slices
 from ._metric_curves import metric_curves as metric_curves
 from ._phase_portrait import phase_portrait as phase_portrait
+from ._plot import plot as plot
 from ._region_map import region_map as region_map
 from ._responses import overlay as overlay
 from ._responses import trajectory as trajectory

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from .._errors import InputError, numbers, unknown
 from ..analysis.regions._shares import share_of
 from ..loop import Outcome
-from ..results._tables import kind_of
+from ..results._tables import BATCHES, kind_of
 from ._basin_map import attractor_colour, attractor_colours, attractor_keys, attractor_name
 from ._region_map import colours, draw_panel, outcome_keys, shading
 from ._style import (
@@ -36,7 +36,7 @@ _SHARE_SHADES = mpl.colors.LinearSegmentedColormap.from_list(
 
 
 def _check_map(result: Any) -> None:
-    if not isinstance(result, xr.Dataset) or kind_of(result) not in ("runs", "basins"):
+    if kind_of(result) not in BATCHES:
         raise InputError("result is not a map. Give what region_of_attraction or basins returned.")
 
 

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from .._errors import InputError, unknown
-from ..results._tables import kind_of, measures, swept_dimensions
+from ..results._tables import BATCHES, kind_of, measures, swept_dimensions
 from ._style import axis_label, evenly_picked, is_geometric, label, legend, literal, panels, setting
 
 _MOST_LINES = 7
@@ -68,7 +68,7 @@ def metric_curves(
     **Arguments:** `result`, from `sweep`; `ax`, an axes for each panel; `x`, by default the swept
     parameter with the most values; `metrics`, the names to draw.
     """
-    if not isinstance(result, xr.Dataset) or kind_of(result) not in ("runs", "basins"):
+    if kind_of(result) not in BATCHES:
         raise InputError("result is not a sweep. Give what sweep returned.")
     swept = swept_dimensions(result)
     varied = [str(name) for name, c in result.coords.items() if c.ndim == 1]

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from .._errors import InputError, unknown
-from ..results._tables import kind_of, meanings
+from ..results._tables import BATCHES, by_element, kind_of, meanings
 from ._style import (
     OUTCOME_COLOURS,
     SETTLING_SHADES,
@@ -48,31 +48,33 @@ def _default_axes(result: xr.Dataset) -> list[str]:
     return [*dims, *scattered][-2:] or [str(result["outcome"].dims[-1])]
 
 
-def _worst_of_starts(result: xr.Dataset) -> xr.Dataset:
+def _worst_of_starts(result: xr.Dataset, colour: str) -> xr.Dataset:
     outcome = result["outcome"]
     codes = {name: code for code, name in meanings(outcome).items()}
     worst = outcome.isel(start=0, drop=True)
     for name in _SEVERITY:
         worst = worst.where(~(outcome == codes[name]).any("start"), codes[name])
-    slowest = result["settling_time"].max("start", skipna=False)
-    return xr.Dataset({"outcome": worst.assign_attrs(outcome.attrs), "settling_time": slowest})
+    highest = result[colour].max("start", skipna=False)
+    return xr.Dataset({"outcome": worst.assign_attrs(outcome.attrs), colour: highest})
 
 
-def shading(times: np.ndarray) -> mpl.cm.ScalarMappable:
-    """The slowest hundredth, at the region's edge, shares a shade, to leave the rest contrast."""
-    times = times[np.isfinite(times)]
-    low, high = np.quantile(times, [0, 0.99]) if times.size else (0, 1)
-    scale = mpl.colors.Normalize(low, high if high > low else low + 1)
+def shading(values: np.ndarray) -> mpl.cm.ScalarMappable:
+    """The highest hundredth, at the region's edge, shares a shade, to leave the rest contrast."""
+    values = values[np.isfinite(values)]
+    low, high = np.quantile(values, [0, 0.99]) if values.size else (0, 1)
+    scale = mpl.colors.Normalize(low, high if high > low else low + (abs(low) or 1))
     return mpl.cm.ScalarMappable(scale, SETTLING_SHADES)
 
 
-def colours(panel: xr.Dataset, shade: mpl.cm.ScalarMappable) -> np.ndarray:
+def colours(
+    panel: xr.Dataset, shade: mpl.cm.ScalarMappable, colour: str = "settling_time"
+) -> np.ndarray:
     names, outcome = meanings(panel["outcome"]), panel["outcome"].data
     palette = mpl.colors.to_rgba_array([OUTCOME_COLOURS[names[code]] for code in sorted(names)])
     painted = (palette * 255).round().astype(np.uint8)[outcome]
-    times = panel["settling_time"].data
-    shaded = (outcome == 0) & np.isfinite(times)
-    painted[shaded] = shade.to_rgba(times[shaded], bytes=True)
+    values = panel[colour].data
+    shaded = np.isfinite(values)
+    painted[shaded] = shade.to_rgba(values[shaded], bytes=True)
     return painted
 
 
@@ -145,7 +147,12 @@ def axis_names(result: xr.Dataset, given: Sequence[str | None]) -> list[str]:
 
 
 def region_map(
-    result: xr.Dataset, ax: Any = None, *, x: str | None = None, y: str | None = None
+    result: xr.Dataset,
+    ax: Any = None,
+    *,
+    x: str | None = None,
+    y: str | None = None,
+    colour: str = "settling_time",
 ) -> Figure:
     """Draw the outcome of every run, with the converged ones shaded by their settling time.
 
@@ -154,16 +161,25 @@ def region_map(
     several starts, a cell shows the worst of them.
 
     **Arguments:** `result`, from `region_of_attraction` or `sweep`; `ax`, an axes for each panel;
-    `x` and `y`, the states or parameter paths on the axes.
+    `x` and `y`, the states or parameter paths on the axes; `colour`, a metric or `late_error` to
+    shade by instead, in every run that has a value.
     """
-    if not isinstance(result, xr.Dataset) or kind_of(result) not in ("runs", "basins"):
+    if kind_of(result) not in BATCHES:
         raise InputError("result is not a map. Give what region_of_attraction or sweep returned.")
     names = axis_names(result, (x, y))
-    result = result[["outcome", "settling_time"]].assign_coords(result.coords)
+    split = by_element(result)
+    choices = [
+        str(n)
+        for n, v in split.data_vars.items()
+        if v.dtype.kind == "f" and v.dims == split["outcome"].dims
+    ]
+    if colour not in choices:
+        raise unknown("colour", colour, choices)
+    result = xr.Dataset({name: split[name].variable for name in ("outcome", colour)}, result.coords)
     used, notes = {result[name].dims[0] for name in names}, []
     if "start" in result.dims and "start" not in used:
         notes += [f"worst of {result.sizes['start']:,} starts"] * (result.sizes["start"] > 1)
-        result = _worst_of_starts(result).assign_coords(result.drop_dims("start").coords)
+        result = _worst_of_starts(result, colour).assign_coords(result.drop_dims("start").coords)
     rest = {str(dim): size for dim, size in result["outcome"].sizes.items() if dim not in used}
     count, picks = math.prod(rest.values()), evenly_picked(rest, _MOST_PANELS)
     notes += [f"{len(picks)} of {count:,} slices"] * (len(picks) < count)
@@ -173,15 +189,17 @@ def region_map(
     if ax is None:
         figure.set_size_inches(figure.get_size_inches() + np.array([0.9, 0.4]))
 
-    shade = shading(result["settling_time"].data)
+    shade = shading(result[colour].data)
     for each, pick in zip(axes, picks, strict=True):
         panel = result.isel(pick)
-        draw_panel(each, panel, names, functools.partial(colours, shade=shade))
+        draw_panel(each, panel, names, functools.partial(colours, shade=shade, colour=colour))
         share = f"{100 * float(np.mean(panel['outcome'].data == 0)):.1f}% converged"
         title(each, "\n".join(filter(None, [setting(result, panel, rest), share])))
         if ax is None and not each.get_subplotspec().is_first_col():  # type: ignore[union-attr]
             each.set_ylabel("")
-    colour_bar(shade, axes, "settling time (s)", extend="max")
+    colour_bar(
+        shade, axes, "settling time (s)" if colour == "settling_time" else colour, extend="max"
+    )
     heading = {"title": ", ".join(notes), "title_fontsize": 8} if notes else {}
     legend(figure if ax is None else axes[-1], outcome_keys(), **heading)
     return figure

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from .._errors import InputError, unknown
 from ..results._storage import as_dataset
 from ..results._tables import by_element
-from ..runs._trajectory import side_by_side
+from ..results._trajectories import side_by_side
 from ._style import label, legend, literal, panels
 
 _MOST_LISTED = 8

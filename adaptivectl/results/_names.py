@@ -6,6 +6,7 @@ from typing import Any
 
 from ..loop import ClosedLoop
 
+VERDICT = ("outcome", "reason", "settling_time", "late_trend", "late_error", "end_time")
 ELEMENT_AXIS = re.compile(r".*\.axis\d+")
 
 # The variables of a map.

@@ -11,8 +11,8 @@ import numpy as np
 import xarray as xr
 
 from .._errors import InputError
-from ..engine import Accuracy, Reason
-from ..loop import Outcome, Trend, Trial
+from ..engine import Accuracy
+from ..loop import Outcome, Reason, Trend, Trial
 from ._names import ELEMENT_AXIS
 
 _PACKAGES = ("adaptivectl", "jax", "diffrax", "equinox", "llvmlite", "numpy")

@@ -13,13 +13,13 @@ import xarray as xr
 
 from .._errors import InputError
 from ._memory import check_room
+from ._migrations import FORMAT_VERSION, MIGRATIONS
 
-FORMAT_VERSION = 1
 _VERSION_KEY, _RENAMED_KEY = "adaptivectl_format", "adaptivectl_renamed"
 
 
 def write_atomically(
-    path: str | os.PathLike[str], content: bytes | memoryview | str, *, overwrite: bool = False
+    path: str | os.PathLike[str], content: bytes | str, *, overwrite: bool = False
 ) -> Path:
     """Write a file whole or not at all, making its folder if need be."""
     path = Path(path)
@@ -77,7 +77,7 @@ def save(result: Any, path: str | os.PathLike[str], *, overwrite: bool = False) 
     buffer = io.BytesIO()
     with h5netcdf.File(buffer, "w") as file:
         dataset.dump_to_store(xr.backends.H5NetCDFStore(file, mode="w", lock=False))
-    return write_atomically(path, buffer.getbuffer(), overwrite=overwrite)
+    return write_atomically(path, buffer.getvalue(), overwrite=overwrite)
 
 
 def load(path: str | os.PathLike[str]) -> xr.Dataset:
@@ -91,15 +91,19 @@ def load(path: str | os.PathLike[str]) -> xr.Dataset:
             path, engine="h5netcdf", decode_times=False, decode_timedelta=False, phony_dims="sort"
         ) as opened:
             version = opened.attrs.pop(_VERSION_KEY, None)
-            dataset = opened.load() if np.array_equal(version, FORMAT_VERSION) else None
+            known = isinstance(version, int | np.integer) and 1 <= version <= FORMAT_VERSION
+            dataset = opened.load() if known else None
     except (OSError, ValueError, KeyError, RuntimeError) as error:
         raise InputError(f"{path} is not a result, or is damaged: {error}") from None
     if not isinstance(version, int | np.integer):
         raise InputError(f"{path} is not a result. Give a file that adaptivectl saved.")
     if dataset is None:
         raise InputError(
-            f"{path} has format version {version}, and this release reads version "
+            f"{path} has format version {version}, and this release reads up to "
             f"{FORMAT_VERSION}. Upgrade adaptivectl."
         )
     names = json.loads(dataset.attrs.pop(_RENAMED_KEY, "{}"))
-    return dataset.drop_encoding().rename(names)
+    dataset = dataset.drop_encoding().rename(names)
+    for migrate in MIGRATIONS[version - 1 :]:
+        dataset = migrate(dataset)
+    return dataset

@@ -96,7 +96,9 @@ def bench(
         {"setup": names, "size": sizes},
         {"t1": t1, "processor": platform.machine(), "cores": os.cpu_count() or 1},
     ).isel(setup=kept)
-    return result.assign_attrs(gpu_faster_from=_crossover(result), versions=versions())
+    return result.assign_attrs(
+        kind="bench", gpu_faster_from=_crossover(result), versions=versions()
+    )
 
 
 def _crossover(result: xr.Dataset) -> int:

@@ -1,21 +1,20 @@
 """Columns of numbers from CSV, as spreadsheets, MATLAB and NumPy save it."""
 
-import csv
+import io
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import takewhile
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
+import pandas as pd
 
 from .._errors import InputError, unknown
+from ..loop import ClosedLoop
+from ..loop.waveforms import Table
 from ..results._text import read_text
 from ._starts import Points
-
-if TYPE_CHECKING:
-    from ..loop import ClosedLoop
-    from ..loop.waveforms import Table
 
 Others = Literal["refuse", "ignore", "keep"]
 
@@ -27,11 +26,6 @@ _COMMENT = re.compile(r"%|#(?![^a-z ]+$)")
 _TOP_ROWS = 100
 _TIME_NAMES = ("t", "time", "times")
 _SPELLINGS = {"sec": "s", "second": "s", "seconds": "s", "radian": "rad", "radians": "rad"}
-
-
-class _Row(NamedTuple):
-    line: int
-    cells: list[str]
 
 
 def _name_and_unit(cell: str) -> tuple[str, str]:
@@ -49,67 +43,71 @@ def _match(cell: str, names: Sequence[str]) -> str | None:
     return None
 
 
-def _rows(text: str, names: Sequence[str]) -> tuple[list[_Row], str]:
-    """The rows that hold anything, and their separator, which the last row of numbers shows."""
-    lines = [line.strip(" ") for line in text.replace("\N{MINUS SIGN}", "-").splitlines()]
+def _cells(text: str, names: Sequence[str]) -> tuple[pd.DataFrame, str]:
+    """The lines that hold anything, by their numbers, and the separator of the last numbers."""
+    lines = [line.strip(" ") for line in text.replace("\N{MINUS SIGN}", "-").splitlines()] or [""]
     last = next((s for s in reversed(lines) if re.search(r"\d", s) and s[0] not in "#%"), "")
     separator = next((mark for mark in ";\t|, " if mark in last), "\t")
     if separator == "," and _match(lines[0], names) and "," not in lines[0]:
         separator = "\t"  # one column, so its commas are decimal
-    rows = []
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-    for cells in reader:
-        cells = [cell.strip() for cell in cells]
-        while cells and not cells[-1]:
-            cells.pop()
-        if cells:
-            rows.append(_Row(reader.line_num, cells))
-    return rows, separator
+    cells = pd.read_csv(
+        io.StringIO("\n".join(lines)),
+        sep=separator,
+        names=range(max(line.count(separator) for line in lines) + 1),
+        dtype=str,
+        na_filter=False,
+        skip_blank_lines=False,
+        skipinitialspace=True,
+    ).apply(lambda column: column.str.strip())
+    return cells.set_axis(cells.index + 1)[(cells != "").any(axis=1).values], separator
 
 
-def _split_heading(rows: list[_Row], names: Sequence[str]) -> tuple[list[str] | None, list[_Row]]:
+def _rows(cells: pd.DataFrame) -> Iterator[list[str]]:
+    for row in cells.itertuples(index=False):
+        yield list(row[: np.flatnonzero(list(map(bool, row)))[-1] + 1])
+
+
+def _split_heading(cells: pd.DataFrame, names: Sequence[str]) -> tuple[Any, pd.DataFrame]:
     """The heading, if there is one, and the rows below it. Titles and comments are dropped."""
+    kept = cells[~cells[0].str.match(_COMMENT)]
 
-    def below(first: int) -> list[_Row]:
-        return [row for row in rows[first:] if not _COMMENT.match(row.cells[0])]
+    def words(row: list[str]) -> list[str]:  # NumPy writes its heading as a comment
+        return row[1:] if row[0] in ("#", "%") else [row[0].lstrip("#% "), *row[1:]]
 
-    def words(cells: list[str]) -> list[str]:  # NumPy writes its heading as a comment
-        return cells[1:] if cells[0] in ("#", "%") else [cells[0].lstrip("#% "), *cells[1:]]
+    def rank(row: list[str]) -> tuple[int, int]:
+        return sum(_match(cell, names) is not None for cell in row), len(row)
 
-    def rank(cells: list[str]) -> tuple[int, int]:
-        return sum(_match(cell, names) is not None for cell in cells), len(cells)
-
-    leading = takewhile(lambda row: not all(map(_NUMBER.fullmatch, row.cells)), rows[:_TOP_ROWS])
-    top = [words(row.cells) for row in leading]
+    leading = takewhile(lambda row: not all(map(_NUMBER.fullmatch, row)), _rows(cells[:_TOP_ROWS]))
+    top = list(map(words, leading))
     if top and rank(best := max(top, key=rank))[0]:
-        return best, below(top.index(best) + 1)
-    numbered = (row for row in below(0) if any(map(_NUMBER.fullmatch, row.cells)))
-    first = rows.index(start) if (start := next(numbered, None)) else len(rows)
-    # A word over each column is a heading though none is known, so it must not pass as a title.
-    above = words(rows[first - 1].cells) if first else []
-    return (above if start and len(above) == len(start.cells) else None), below(first)
+        return best, kept[kept.index > cells.index[top.index(best)]]
+    for line, row in zip(kept.index, _rows(kept), strict=True):
+        if any(map(_NUMBER.fullmatch, row)):
+            # A word over each column is a heading though none is known, and not a title.
+            above = next(map(words, _rows(cells[cells.index < line][-1:])), [])
+            return (above if len(above) == len(row) else None), kept[kept.index >= line]
+    return None, kept[:0]
 
 
-def _numbers(rows: list[_Row], positions: Sequence[int], separator: str) -> np.ndarray:
-    cells = [(line, row[k] if k < len(row) else "") for line, row in rows for k in positions]
-    for line, cell in cells:
-        if not _NUMBER.fullmatch(cell):
-            what = f"{cell!r} is not a plain number" if cell else "a cell is empty"
-            raise InputError(f"line {line}: {what}. Give a number, such as -1234.5.")
-    points, commas = ([found for found in cells if mark in found[1]] for mark in ".,")
-    if points and commas:
+def _numbers(table: pd.DataFrame, separator: str) -> np.ndarray:
+    cells = pd.Series(table.values.ravel(), table.index.repeat(table.shape[1]), dtype=str)
+    for line, cell in cells[~cells.str.fullmatch(_NUMBER)].items():
+        what = f"{cell!r} is not a plain number" if cell else "a cell is empty"
+        raise InputError(f"line {line}: {what}. Give a number, such as -1234.5.")
+    points, commas = (cells[cells.str.contains(mark, regex=False)] for mark in ".,")
+    if points.size and commas.size:
         raise InputError(
-            f"line {commas[0][0]} has {commas[0][1]!r} and line {points[0][0]} has "
-            f"{points[0][1]!r}. Use one decimal mark, and no thousands separator."
+            f"line {commas.index[0]} has {commas.iloc[0]!r} and line {points.index[0]} has "
+            f"{points.iloc[0]!r}. Use one decimal mark, and no thousands separator."
         )
     unusual = points if separator == ";" else commas
-    if unusual and all(_GROUPED.fullmatch(cell) for _, cell in unusual):
-        line, cell = unusual[0]
+    if unusual.size and unusual.str.fullmatch(_GROUPED).all():
+        line, cell = next(unusual.items())
         raise InputError(
             f"line {line}: {cell!r} could have a decimal mark or a thousands separator. "
             f"Write {cell}0 or {re.sub('[.,]', '', cell)}."
         )
-    return np.array([float(cell.replace(",", ".")) for _, cell in cells]).reshape(len(rows), -1)
+    return cells.str.replace(",", ".").to_numpy(float).reshape(table.shape)
 
 
 def _check_unit(heading: str, wanted: str | None) -> None:
@@ -119,7 +117,7 @@ def _check_unit(heading: str, wanted: str | None) -> None:
 
 
 def _positions(
-    heading: list[str], body: list[_Row], units: Mapping[str, str], others: Others
+    heading: list[str], body: pd.DataFrame, units: Mapping[str, str], others: Others
 ) -> dict[str, int]:
     positions: dict[str, int] = {}
     for position, cell in enumerate(heading):
@@ -127,7 +125,7 @@ def _positions(
         if name is None and others == "ignore":
             continue
         if not cell:
-            column = [row.cells[position] for row in body if position < len(row.cells)]
+            column = body[position]
             if not any(column) or (position == 0 and all(map(str.isdigit, column))):
                 continue  # a margin, or row numbers
         if name is None and others == "refuse":
@@ -148,22 +146,22 @@ def read_columns(
     """
     text = read_text(path)
     try:
-        rows, separator = _rows(text, list(units))
-        heading, body = _split_heading(rows, list(units))
-        if not body:
+        cells, separator = _cells(text, list(units))
+        heading, body = _split_heading(cells, list(units))
+        if body.empty:
             raise InputError("there are no rows of numbers. Give at least one.")
-        width = len(heading or body[0].cells)
-        for line, cells in body:
-            if len(cells) > width:
-                raise InputError(
-                    f"line {line} has {len(cells)} cells, and the first row has {width}. With "
-                    "decimal commas, separate the cells by semicolons."
-                )
+        width = len(heading or next(_rows(body)))
+        long = body[(body.iloc[:, width:] != "").any(axis=1)]
+        if len(long):
+            raise InputError(
+                f"line {long.index[0]} has {len(next(_rows(long)))} cells, and the first row has "
+                f"{width}. With decimal commas, separate the cells by semicolons."
+            )
         if heading is None:
-            return _numbers(body, range(width), separator)
+            return _numbers(body.iloc[:, :width], separator)
         positions = _positions(heading, body, units, others)
-        values = _numbers(body, list(positions.values()), separator)
-    except (InputError, csv.Error) as error:
+        values = _numbers(body[list(positions.values())], separator)
+    except (InputError, pd.errors.ParserError) as error:
         raise InputError(f"{path}: {error}") from None
     return dict(zip(positions, values.T, strict=True))
 
@@ -184,7 +182,7 @@ def _picked(path: object, found: Any, names: Sequence[str]) -> dict[str, np.ndar
 
 
 def load_starts(
-    path: str | os.PathLike[str], loop: "ClosedLoop", *, columns: Sequence[str] | None = None
+    path: str | os.PathLike[str], loop: ClosedLoop, *, columns: Sequence[str] | None = None
 ) -> Points:
     """Starts from a CSV file with a row for each.
 
@@ -211,14 +209,12 @@ def load_table(
     time: str | None = None,
     columns: Sequence[str] | None = None,
     interpolation: Literal["linear", "hold"] = "linear",
-) -> "Table":
+) -> Table:
     """A reference or a disturbance from a CSV file of times, in seconds, and values.
 
     `time` names the column of times, if its heading is not t or time. With several columns of
     values, `columns` names them in the order wanted. With no heading, the times come first.
     """
-    from ..loop.waveforms import Table  # here, so that reading a file does not load JAX
-
     units = dict.fromkeys([time] if time else _TIME_NAMES, "s")
     found = read_columns(
         path, units | dict.fromkeys(columns or (), ""), "ignore" if columns else "keep"

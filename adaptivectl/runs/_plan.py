@@ -9,7 +9,15 @@ import numpy as np
 
 from .._errors import InputError, numbers, unknown
 from ..engine import Formula, Recipe, positive_scalar
-from ..loop import ClosedLoop, Column, Metric, Trial, parameter, parameter_paths, revision
+from ..loop import (
+    ClosedLoop,
+    Column,
+    Trial,
+    checked_metrics,
+    parameter,
+    parameter_paths,
+    revision,
+)
 from ..results._names import coordinate_name
 from ._default_start import DefaultStart, WithDefaults
 from ._starts import Points, Starts, axis
@@ -31,16 +39,6 @@ def column_for(loop: ClosedLoop, name: str, shape: tuple[int, ...] = ()) -> Colu
     if name not in own:
         raise unknown("state", name, [*loop.plant.state_names, *own, *parameter_paths(loop)])
     return Column(name, "controller_state", own.index(name))
-
-
-def checked_metrics(metrics: Any) -> dict[str, Metric]:
-    named = isinstance(metrics, Mapping) and all(isinstance(name, str) for name in metrics)
-    if not named or not all(isinstance(metric, Metric) for metric in metrics.values()):
-        raise InputError(
-            f"metrics is {metrics!r}. Give names with metrics, as in "
-            "{'effort': ac.metrics.itse('u')}."
-        )
-    return dict(metrics)
 
 
 def make_trial(

@@ -11,24 +11,26 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from .._errors import InputError, numbers
-from ..engine import Accuracy, Execution, Reason, interruptibly, is_traced, solve
+from ..engine import Accuracy, Execution, interruptibly, is_traced, solve
 from ..loop import (
     ClosedLoop,
     Metric,
     Outcome,
+    Reason,
     Snapshot,
     Trend,
     Trial,
     TrialBatch,
     check_shape,
+    checked_metrics,
     loop_revision,
     trial_report,
 )
 from ..results._memory import check_room, sample_bytes
-from ._plan import check_loop, checked_metrics, column_for, make_trial
+from ..results._names import VERDICT
+from ._plan import check_loop, column_for, make_trial
 
 RTOL = 1e-6
-VERDICT = ("outcome", "reason", "settling_time", "late_trend", "late_error", "end_time")
 _SAVED_POINTS = 1001
 # Of the samples, that the solver holds at its peak.
 _COPIES = 2
@@ -95,7 +97,7 @@ class Run(eqx.Module):
 
     def to_dataset(self) -> Any:
         """The run as an `xarray.Dataset`."""
-        from ._trajectory import run_dataset  # here, so that simulating does not load xarray
+        from ..results._trajectories import run_dataset  # here, as it loads xarray
 
         return run_dataset(self)
 

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from ..engine import Reason, greater, lesser
-from ..loop import Interval, Outcome, Snapshot
+from ..engine import greater, lesser
+from ..loop import Interval, Outcome, Reason, Snapshot
 from ..loop.measuring._metric import OfSignal
 from ._plan import Plan
 from ._sweep import Sweep

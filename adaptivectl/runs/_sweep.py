@@ -12,11 +12,11 @@ import xarray as xr
 
 from .._errors import InputError, unknown
 from ..engine import Accuracy, Batch, Engine, Execution, Precision, Progress, Recipe, on_host
-from ..loop import ClosedLoop, Metric, TrialBatch, describe, loop_revision
+from ..loop import ClosedLoop, Metric, TrialBatch, checked_metrics, describe, loop_revision
 from ..results._memory import check_fits, metric_bytes
 from ..results._names import coordinate_name
 from ..results._results import check_metric_names, settings, variables, versions
-from ._plan import Plan, checked_metrics
+from ._plan import Plan
 from ._simulate import RTOL
 
 
@@ -92,6 +92,7 @@ class Sweep:
         """The attributes of a result: the loop, the settings, the versions and the path."""
         solver = self.accuracy.solver
         return {
+            "kind": "sweep",
             "loop": json.dumps(describe(self.plan.given)),
             "revision": loop_revision(self.trial.revision),
             **self.plan.starts.record(),
@@ -165,14 +166,15 @@ def sweep(
 
 def region_of_attraction(
     loop: ClosedLoop,
-    starts: Any,
+    starts: Any = None,
     *,
     t1: float,
     over: Mapping[str, Any] | None = None,
+    metrics: Mapping[str, Metric] | None = None,
     **options: Unpack[Options],
 ) -> xr.Dataset:
-    """Label each start as converged, diverged, undecided or failed: a `sweep` with no metrics.
+    """Label each start as converged, diverged, undecided or failed. It takes what `sweep` does.
 
     A sampled map is evidence about the region, not a proof of it.
     """
-    return sweep(loop, starts, t1=t1, over=over, **options)
+    return sweep(loop, starts, t1=t1, over=over, metrics=metrics, **options)

@@ -56,7 +56,7 @@ class Chunks(NamedTuple):
     def write(self, number: int, arrays: dict[str, Any]) -> None:
         buffer = io.BytesIO()
         np.savez(buffer, allow_pickle=False, stamp=self._stamp(number, arrays), **arrays)
-        write_atomically(self.path(number), buffer.getbuffer(), overwrite=True)
+        write_atomically(self.path(number), buffer.getvalue(), overwrite=True)
 
     def read(self, number: int, names: Any = None) -> dict[str, np.ndarray] | None:
         """The named arrays, or all of them. None if the chunk is missing or damaged."""
@@ -188,5 +188,7 @@ def open_stream(folder: str | os.PathLike[str]) -> xr.Dataset:
     stiff = sum(int(chunks.require(n, ["stiff_runs"])["stiff_runs"]) for n in chunks.numbers)
     ran = {name: str(first[name]) for name in ("path", "path_reason", "device")}
     return xr.Dataset(
-        arrays, {**header.coords, **starts}, header.attrs | ran | {"stiff_runs": stiff}
+        arrays,
+        {**header.coords, **starts},
+        header.attrs | ran | {"stiff_runs": stiff, "kind": "sweep"},
     )

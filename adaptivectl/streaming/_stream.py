@@ -10,11 +10,11 @@ import xarray as xr
 
 from .._errors import InputError, whole_number
 from ..engine import on_host
-from ..loop import ClosedLoop, Metric
+from ..loop import ClosedLoop, Metric, checked_metrics
 from ..results._memory import BYTES_PER_RUN, check_room, metric_bytes
 from ..results._names import coordinate_name
 from ..results._storage import save
-from ..runs._plan import Plan, checked_metrics
+from ..runs._plan import Plan
 from ..runs._sweep import Options, Sweep
 from ._chunks import (
     CHUNK_PATTERN,

@@ -3,17 +3,16 @@
 import contextlib
 import dataclasses
 import inspect
-import types
 import typing
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, NamedTuple
 
 from .._errors import InputError, unknown
+from ._types import checked
 from ._vocabulary import OWN, named
 
 # Arguments that a study's runner supplies.
 SUPPLIED = ("loop", "progress", "callback", "folder", "overwrite")
-_WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text in quotes"}
 
 
 class Keys(NamedTuple):
@@ -39,40 +38,6 @@ def keys_of(function: Callable[..., Any]) -> Keys:
             kinds[name] = declared.get(name, argument.annotation)
             required += [name] * (argument.default is argument.empty)
     return Keys(kinds, required, is_open)
-
-
-def _wanted(value: Any, kind: Any) -> str | None:
-    """What `value` should have been, if it plainly is not a `kind`. The callee checks the rest."""
-    origin, arguments = typing.get_origin(kind) or kind, typing.get_args(kind)
-    if origin in (typing.Union, types.UnionType):
-        wishes = [_wanted(value, each) for each in arguments if each is not type(None)]
-        return " or ".join(dict.fromkeys(wishes)) if all(wishes) else None  # type: ignore[arg-type]
-    if origin is Literal:
-        return None if value in arguments else f"one of {', '.join(map(repr, arguments))}"
-    if kind is float and not isinstance(value, bool | str | dict):
-        return None  # a field annotated so may also hold an array
-    if isinstance(kind, type) and kind in _WORDS:
-        return None if type(value) is kind else _WORDS[kind]
-    if origin in (Mapping, dict) and arguments:
-        if not isinstance(value, dict):
-            return "a table"
-        wish = next(filter(None, (_wanted(v, arguments[1]) for v in value.values())), None)
-        return wish and f"a table, each of whose entries is {wish}"
-    if origin in (Sequence, list) and arguments and isinstance(value, list | tuple):
-        wish = next(filter(None, (_wanted(v, arguments[0]) for v in value)), None)
-        return wish and f"a list, each of whose entries is {wish}"
-    if dataclasses.is_dataclass(kind) and isinstance(value, dict | str | bool):
-        return "a table with a `type`"
-    return None
-
-
-def checked(where: str, value: Any, kind: Any) -> Any:
-    if isinstance(value, float) and value.is_integer() and kind in (int, int | None):
-        return int(value)  # 1e6 is how people write a count
-    if wish := _wanted(value, kind):
-        shown = "a table" if isinstance(value, dict) else repr(value)
-        raise InputError(f"{where} is {shown}. Give {wish}.")
-    return value
 
 
 def check_keys(where: str, given: Collection[str], known: Collection[str]) -> None:

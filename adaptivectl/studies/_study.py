@@ -16,7 +16,7 @@ import adaptivectl as ac
 from .. import results
 from .._errors import InputError, unknown
 from ..results._text import read_text
-from ._calls import SUPPLIED, check_keys, checked, keys_of, located, made, parsed
+from ._calls import SUPPLIED, check_keys, keys_of, located, made, parsed
 from ._document import (
     LOOP_KEYS,
     Document,
@@ -27,6 +27,7 @@ from ._document import (
     with_files,
     with_paths_joined,
 )
+from ._types import checked
 from ._vocabulary import named
 
 if TYPE_CHECKING:

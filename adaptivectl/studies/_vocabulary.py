@@ -40,7 +40,7 @@ def geomspace(start: float, stop: float, num: int) -> np.ndarray:
     return np.geomspace(start, stop, _length(num))
 
 
-def _homes() -> dict[str, str]:
+def known_types() -> dict[str, str]:
     """The module of each name that needs no prefix."""
     modules = [f"adaptivectl.{name}" for name in _PARTS]
     listed = {module: importlib.import_module(module).__all__ for module in modules} | _OTHERS
@@ -84,7 +84,7 @@ def named(name: str) -> Any:
     first, _, member = name.partition(".")
     if first in _LIBRARIES:
         return _member(importlib.import_module(first), member, f"name in {first}:")
-    homes = _homes()
+    homes = known_types()
     if first not in homes:
         advice = f'For a class of your own, write "FILE.py:{first}".'
         raise InputError(f"{unknown('type', name, homes)} {advice}")

@@ -11,7 +11,7 @@ from models import Cubic, Lag
 
 import adaptivectl as ac
 
-DATA = Path(__file__).parents[1] / "data"
+DATA = Path(__file__).parents[1] / "data" / "format-1"  # written by the first release
 
 
 @pytest.fixture(scope="module")
@@ -45,13 +45,13 @@ def test_nothing_is_overwritten_unasked_or_by_half(swept, tmp_path, monkeypatch)
 
 def test_files_that_are_not_results_are_refused(swept, tmp_path):
     whole = ac.save(swept, tmp_path / "whole.nc").read_bytes()
-    newer = swept.assign_attrs(adaptivectl_format=2)
+    newer = swept.assign_attrs(adaptivectl_format=3)
     for content, message in (
         (b"", "not a result"),
         (pickle.dumps(swept), "not a result"),
         (whole[: len(whole) // 2], "damaged"),
         (swept.to_netcdf(engine="h5netcdf"), "not a result"),
-        (newer.to_netcdf(engine="h5netcdf"), "format version 2.*Upgrade"),
+        (newer.to_netcdf(engine="h5netcdf"), "format version 3.*Upgrade"),
     ):
         (tmp_path / "other.nc").write_bytes(content)
         with pytest.raises(ac.InputError, match=message):
@@ -61,12 +61,42 @@ def test_files_that_are_not_results_are_refused(swept, tmp_path):
 
 
 def test_files_of_format_1_still_open_and_mean_the_same():
-    old = ac.load(DATA / "format-1.nc")
-    again = ac.load_study(DATA / "format-1.toml").run("sweep")
+    old = ac.load(DATA / "sweep.nc")
+    again = ac.load_study(DATA / "study.toml").run("sweep")
     assert old.attrs["study"] == again.attrs["study"]
     xr.testing.assert_equal(old["outcome"], again["outcome"])
     xr.testing.assert_allclose(old["effort"], again["effort"], rtol=1e-3)
     assert ac.summary(old)["converged"].tolist() == ac.summary(again)["converged"].tolist()
+
+
+@pytest.mark.parametrize("path", sorted(DATA.glob("*.nc")), ids=lambda path: path.stem)
+def test_each_kind_in_format_1_opens_whole_and_says_what_it_is(path, tmp_path):
+    old, raw = ac.load(path), xr.load_dataset(path, engine="h5netcdf", decode_timedelta=False)
+    del raw.attrs["adaptivectl_format"]
+    xr.testing.assert_identical(old, raw.assign_attrs(kind=path.stem))
+    xr.testing.assert_identical(ac.load(ac.save(old, tmp_path / "again.nc")), old)
+    assert len(ac.summary(old))
+    assert ac.save_csv(old, tmp_path / "table.csv").read_text().count("\n") > 1
+    if path.stem in ("nearest_failure", "estimate_check"):
+        with pytest.raises(ac.InputError, match="nothing to draw"):
+            ac.plots.plot(old)
+    else:
+        assert ac.plots.plot(old).axes[0].has_data()
+
+
+def test_a_stream_in_format_1_opens():
+    old = ac.open_stream(DATA / "stream")
+    np.testing.assert_array_equal(old["outcome"] == ac.Outcome.CONVERGED, abs(old["x"]) < 1)
+    assert ac.summary(old)["converged"].item() == (abs(old["x"]) < 1).sum()
+
+
+def test_a_map_takes_the_colours_of_any_metric(swept):
+    figure = ac.plots.region_map(swept, colour="=ise")
+    assert figure.axes[-1].get_ylabel() == "=ise"
+    assert figure.axes[-1].get_ylim() == pytest.approx((0.25, 4.5), rel=0.03)
+    assert ac.plots.region_map(swept, colour="end[0]").axes[-1].get_ylabel() == "end[0]"
+    with pytest.raises(ac.InputError, match="colour 'ise'"):
+        ac.plots.region_map(swept, colour="ise")
 
 
 def test_the_summary_counts_outcomes_and_takes_medians(swept):

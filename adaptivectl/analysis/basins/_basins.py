@@ -49,8 +49,8 @@ def basins(
     starts: Any,
     *,
     t1: float,
-    period: float | None = None,
     over: Mapping[str, Any] | None = None,
+    period: float | None = None,
     confidence: float = 0.95,
     **options: Unpack[Options],
 ) -> xr.Dataset:
@@ -112,7 +112,8 @@ def basins(
     }
     coordinates = plan.coordinates()
     attrs = sweep.record() | {"angles": json.dumps(plan.loop.plant.angles), "metrics": "{}"}
-    attrs |= {"confidence": confidence} | ({} if period is None else {"forcing_period": period})
+    attrs |= {"kind": "basins", "confidence": confidence}
+    attrs |= {} if period is None else {"forcing_period": period}
     return xr.Dataset(
         arrays, coordinates | {"label": np.arange(count), "state": list(names)}, attrs
     )

@@ -36,7 +36,7 @@ def settle(equations: Equations, z: np.ndarray, sizes: np.ndarray) -> tuple[np.n
 
 
 def _descend(equations: Equations, z: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """Levenberg-Marquardt, damped by the squared residual (Yamashita and Fukushima, 2001).
+    """Levenberg-Marquardt, damped by the squared residual.
 
     An adaptive loop's equilibria form a continuum, so its Jacobian is singular at each. This
     damping still converges fast there, and hardly moves the weights that the equations leave free.

@@ -24,8 +24,8 @@ def interval(
     """The bounds on a share, from its `hits` in each scramble, along the last axis.
 
     For random points it is Clopper and Pearson's interval. For Sobol points it is the same at
-    the number of random points that would be as precise, as Korn and Graubard (1998) do for
-    surveys: Student's interval over the scrambles, but sound near 0 and 1 too.
+    the number of random points that would be as precise:
+    Student's interval over the scrambles, but sound near 0 and 1 too.
     """
     from scipy import special
 

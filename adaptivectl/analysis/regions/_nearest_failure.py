@@ -12,8 +12,8 @@ import xarray as xr
 from jax.flatten_util import ravel_pytree
 
 from ..._errors import InputError, positive_number, whole_number
-from ...engine import Reason, on_host
-from ...loop import ClosedLoop, Dynamics, Outcome, Trend, state_scales, unedited
+from ...engine import on_host
+from ...loop import ClosedLoop, Dynamics, Outcome, Reason, Trend, state_scales, unedited
 from ...runs._plan import Plan, check_loop, column_for
 from ...runs._simulate import Run, simulate
 from ...runs._starts import Points
@@ -71,7 +71,9 @@ class NearestFailure:
         )
 
     def to_dataset(self) -> xr.Dataset:
-        found = xr.Dataset({"distance": self.distance}, attrs=self.attrs)
+        found = xr.Dataset(
+            {"distance": self.distance}, attrs=self.attrs | {"kind": "nearest_failure"}
+        )
         if self.run is None or self.start is None or self.direction is None:
             return found
         return found.assign_coords(state=list(self.start)).assign(

@@ -8,8 +8,8 @@ import numpy as np
 import xarray as xr
 
 from ..._errors import InputError, whole_number
-from ...engine import Reason, on_host
-from ...loop import ClosedLoop, Trend
+from ...engine import on_host
+from ...loop import ClosedLoop, Reason, Trend
 from ...results._results import variables
 from ...runs._plan import Plan
 from ...runs._starts import Grid

@@ -152,4 +152,5 @@ def _summary(
         **{f"volume{end}": value * attrs["volume"] for end, value in estimates.items()},
         **{f"{o.name.lower()}_share": shares[..., o] for o in Outcome if o != Outcome.CONVERGED},
     }
-    return xr.Dataset({name: (dims, value) for name, value in arrays.items()}, coordinates, attrs)
+    variables = {name: (dims, value) for name, value in arrays.items()}
+    return xr.Dataset(variables, coordinates, attrs | {"kind": "shares"})

@@ -308,7 +308,7 @@ def _bitcast(graph: Graph, x: np.ndarray, *, new_dtype: Any) -> np.ndarray:
 
 @rule("threefry2x32")
 def _threefry(graph: Graph, *words: np.ndarray) -> list[np.ndarray]:
-    """The Threefry-2x32 generator of Salmon et al. (2011), with 20 rounds."""
+    """JAX's Threefry-2x32 generator, with 20 rounds."""
     first, second, x, y = words
     keys = (first, second, each(lambda a, b: a ^ b ^ 0x1BD11BDA, first, second))
     x, y = each(operator.add, x, first), each(operator.add, y, second)

@@ -65,8 +65,8 @@ class Guarded(Wrapper):
         scales = self.system.scales(y[0])
         return None if scales is None else (scales, scales)
 
-    def fed_back(self, y: PyTree) -> PyTree:
-        return self.system.fed_back(y[0]), jax.tree.map(lambda _: False, y[1])
+    def coupled(self, y: PyTree) -> PyTree:
+        return self.system.coupled(y[0]), jax.tree.map(lambda _: False, y[1])
 
     def next_break(self, t: Array, memory: PyTree) -> Array:
         return self.system.next_break(t, memory[0])

@@ -1,7 +1,7 @@
 """Finds the runs with a jump whose movement their derivative would miss.
 
 `across_jump` mends the derivative where the field crosses one surface. That leaves a jump at a
-break, such as a quantiser's, one inside a loop or a callback, two at once, and one that a tally
+break, one inside a loop or a callback, two at once, and one that a tally
 may land on. A model is first read for switches. Only if it has one is it run again, with each step
 bisected to tell a real jump from a continuous kink.
 """
@@ -20,19 +20,12 @@ from jaxtyping import Array, PyTree
 from ..._errors import InputError
 from ...compiler import subroutine
 from .._gauge import resolution
-from .._system import Ending, Reason, Span, System, Wrapper, choose, lesser, random_shares
+from .._system import Ending, Span, Stop, System, Wrapper, choose, lesser, random_shares
 from ..events._dependence import Trait, traits_of
 from ..events._lookout import HIGHEST_STAIR
 from ..events._surfaces import Kind, Surfaces
 from ._crossing import between, flips, jump_levels
 from ._guard import random_direction
-
-_REMEDY = (
-    "crosses a switch that its derivative cannot follow: a quantiser's step, a jump in a sampled "
-    "law or a table, two jumps at once, or a jump under a metric of peaks or times. Replace it by "
-    "a smooth function such as tanh(s / width), or leave out hardware.quantisation, for the "
-    "gradient; or compare values with `sweep`."
-)
 
 # A change that survives the last few halvings of a step is a jump. That of a kink falls by 64.
 _HALVINGS, _LAST_HALVINGS = 20, 6
@@ -169,13 +162,13 @@ class Watched(Wrapper):
         suspects = _row_suspects(system, columns, wrt)
         return cls(system, system, _Suspects(*suspects), wrt) if any(suspects[:2]) else None
 
-    @staticmethod
-    def refuse_jumps(reports: PyTree, starts: int) -> None:
+    def refuse_jumps(self, reports: PyTree, starts: int) -> None:
         """Raise if one of a batch's runs met a jump. A run that diverged has no derivative."""
-        diverged = np.isin(reports["reason"], (Reason.ESCAPED, Reason.LIMIT))
+        diverged = np.isin(reports["reason"], (Stop.ESCAPED, Stop.LIMIT))
         for run in np.flatnonzero(np.isfinite(reports["first_jump"]) & ~diverged)[:1]:
             time, start = reports["first_jump"][run], run % starts
-            raise InputError(f"The gradient is refused: at t = {time:.4g}, start {start} {_REMEDY}")
+            where = f"at t = {time:.4g}, start {start}"
+            raise InputError(f"The gradient is refused: {where} {self.system.jump_refusal}")
 
     def bind(self, row: Array) -> Self:
         moved = row + _nudge(row) * random_direction(row) * np.isin(range(row.size), self.wrt)
@@ -190,8 +183,8 @@ class Watched(Wrapper):
     def scales(self, y: PyTree) -> PyTree:
         return self.system.scales(y)
 
-    def fed_back(self, y: PyTree) -> PyTree:
-        return self.system.fed_back(y)
+    def coupled(self, y: PyTree) -> PyTree:
+        return self.system.coupled(y)
 
     def next_break(self, t: Array, memory: PyTree) -> Array:
         return self.system.next_break(t, memory)
@@ -307,4 +300,4 @@ def refusing_jumps(system: System, tangents: PyTree, run: Callable[[System], PyT
         return system
     report = run(Watched(fixed, nudged(_nudge(fixed.t1)), suspects))
     jumped = jnp.isfinite(report["first_jump"])
-    return eqx.error_if(system, jumped, f"The gradient is refused: the run {_REMEDY}")
+    return eqx.error_if(system, jumped, f"The gradient is refused: the run {system.jump_refusal}")

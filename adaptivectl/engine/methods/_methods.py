@@ -83,7 +83,7 @@ class RungeKutta(NamedTuple):
             return combine([_horner(row, fraction) for row in self.interpolant], rates, y, step)
 
         # The last two stages of the default pairs share their time, so their difference measures
-        # the fastest eigenvalue (Hairer and Wanner, Solving ODEs II, section IV.2).
+        # the fastest eigenvalue.
         stiffness = jnp.stack([step * (rates[-1] - rates[-2]), _STIFF_STEP * (stage - before)])
         error = combine(self.error_weights, rates, scale=step)
         slopes, response = (step * rate, step * rates[-1]), functools.partial(mul, frozen(step))

@@ -10,20 +10,10 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PyTree
 
-from ...engine import (
-    Accuracy,
-    Batch,
-    Ending,
-    Execution,
-    Progress,
-    Reason,
-    Recipe,
-    Rows,
-    frozen,
-    solve,
-)
+from ...engine import Accuracy, Batch, Ending, Execution, Progress, Recipe, Rows, frozen, solve
 from ..measuring._step_metrics import Timed
 from ..revisions._revision import snapshot_shapes
+from ._reason import Reason
 from ._trial import Trial
 
 

@@ -134,13 +134,22 @@ class Trial(System):
     def reads_within_steps(self) -> bool:
         return any(metric.reads_within_steps for metric in self.metrics.values())
 
+    @property
+    def jump_refusal(self) -> str:
+        return (
+            "crosses a switch that its derivative cannot follow: a quantiser's step, a jump in a "
+            "sampled law or a table, two jumps at once, or a jump under a metric of peaks or "
+            "times. Replace it by a smooth function such as tanh(s / width), or leave out "
+            "hardware.quantisation, for the gradient; or compare values with `sweep`."
+        )
+
     def scales(self, y: _Flow) -> _Flow | None:
         if not isinstance(self.loop.plant.scales, Mapping) or not self.loop.plant.scales:
             return None
         zeros = jax.tree.map(jnp.zeros_like, y)
         return zeros._replace(state=zeros.state._replace(x=state_scales(self.loop.plant)))
 
-    def fed_back(self, y: _Flow) -> _Flow:
+    def coupled(self, y: _Flow) -> _Flow:
         return _Flow(jax.tree.map(lambda _: True, y.state), jax.tree.map(lambda _: False, y[1]))
 
     @property

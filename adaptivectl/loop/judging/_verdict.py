@@ -12,7 +12,6 @@ from jaxtyping import Array, PyTree
 
 from ...engine import (
     Quintic,
-    Reason,
     Sizes,
     choose_lazily,
     frozen,
@@ -29,6 +28,7 @@ from .._snapshot import Snapshot
 from ..measuring._metric import Crossing, Interval
 from ._course import LAST, Course, Trend
 from ._pace import Pace
+from ._reason import Reason
 
 _CONVERGED_SHARE = 1e-3
 # The error must be this many times its blur to be told from zero.

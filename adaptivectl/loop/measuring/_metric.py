@@ -2,7 +2,7 @@
 
 import abc
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -245,3 +245,13 @@ class Crossing(NamedTuple):
     def first_time(self) -> Array:
         time = self.t0 + self.duration * self.curve.first_positive()
         return jnp.where(self.duration > 0, time, jnp.nan)
+
+
+def checked_metrics(metrics: Any) -> dict[str, Metric]:
+    named = isinstance(metrics, Mapping) and all(isinstance(name, str) for name in metrics)
+    if not named or not all(isinstance(metric, Metric) for metric in metrics.values()):
+        raise InputError(
+            f"metrics is {metrics!r}. Give names with metrics, as in "
+            "{'effort': ac.metrics.itse('u')}."
+        )
+    return dict(metrics)

@@ -3,7 +3,7 @@
 import dataclasses
 import types
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,12 +15,10 @@ from .._dynamics import Dynamics
 from .._hardware import Hardware
 from .._plant import Plant
 from .._snapshot import Snapshot, check_signal_names
+from .._wiring import Wiring
 from ..measuring._metric import Interval, Metric
 from ..waveforms import Waveform
 from ._digest import is_argument, shape_of
-
-if TYPE_CHECKING:
-    from .._closed_loop import ClosedLoop
 
 _PACKAGE = f"{__name__.partition('.')[0]}."
 _DECLARED = ("state_names", "input_names", "output_names", "angles")
@@ -95,7 +93,7 @@ def _holds_foreign(part: Any) -> bool:
     return bool(Outline(part).foreign)
 
 
-def probe_arguments(model: "ClosedLoop | Plant") -> tuple[Any, ...]:
+def probe_arguments(model: Wiring | Plant) -> tuple[Any, ...]:
     """The shapes of a time, a state, an input and a measurement."""
     plant = model if isinstance(model, Plant) else model.plant
     names = (plant.state_names, plant.input_names, plant.output_names)
@@ -103,7 +101,7 @@ def probe_arguments(model: "ClosedLoop | Plant") -> tuple[Any, ...]:
     return tuple(jax.ShapeDtypeStruct(shape, float) for shape in shapes)
 
 
-def probe(model: "ClosedLoop | Plant", t: Array, x: Array, u: Array, seen: Array) -> Any:
+def probe(model: Wiring | Plant, t: Array, x: Array, u: Array, seen: Array) -> Any:
     """The result of every method that may run users' code."""
     if isinstance(model, Plant):
         return _of_plant(model, t, x, u)
@@ -138,7 +136,7 @@ def _of_plant(plant: Plant, t: Array, x: Array, u: Array) -> dict[str, Any]:
 
 
 def _of_controller(
-    loop: "ClosedLoop", controller: Controller, t: Array, x: Array, seen: Array
+    loop: Wiring, controller: Controller, t: Array, x: Array, seen: Array
 ) -> dict[str, Any]:
     r, period = Dynamics(loop, x)._reference, loop.hardware.sample_time
     first = as_state(controller.initial_state(t, seen, r))

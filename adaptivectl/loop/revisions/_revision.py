@@ -8,7 +8,7 @@ import contextvars
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -18,13 +18,11 @@ from ..._errors import InputError
 from .._dynamics import Dynamics
 from .._plant import Plant
 from .._snapshot import Snapshot, check_plant_names
+from .._wiring import Wiring
 from ..measuring._metric import Metric
 from ._digest import Traced, digest
 from ._probes import Outline, probe, probe_arguments, probe_metrics
 from ._stepping import only_steps
-
-if TYPE_CHECKING:
-    from .._closed_loop import ClosedLoop
 
 _DIGITS = 16
 _MOST_REMEMBERED = 1024
@@ -39,7 +37,7 @@ _hiding: set[Any] = set()
 _settled = contextvars.ContextVar[dict[Any, tuple[str, Any]] | None]("settled", default=None)
 
 
-def revision(model: "ClosedLoop | Plant", metrics: Mapping[str, Metric] | None = None) -> int:
+def revision(model: Wiring | Plant, metrics: Mapping[str, Metric] | None = None) -> int:
     """A number that changes with what the model and the metrics compute, but not with their
     parameters. It costs one trace of the users' code in them.
     """
@@ -72,13 +70,13 @@ def loop_revision(revision: int) -> str:
     return f"{revision >> 4 * _DIGITS:0{_DIGITS}x}"
 
 
-def snapshot_shapes(loop: "ClosedLoop", revision: int | None = None) -> Snapshot:
+def snapshot_shapes(loop: Wiring, revision: int | None = None) -> Snapshot:
     """The shape of everything in a snapshot. Given the loop's revision, it traces nothing."""
     own = _of_model(loop) if revision is None else loop_revision(revision)
     return _examined(_Known(own, loop)).shapes
 
 
-def _of_model(model: "ClosedLoop | Plant") -> str:
+def _of_model(model: Wiring | Plant) -> str:
     return _identified(probe, model, *probe_arguments(model))
 
 
@@ -132,7 +130,7 @@ def _traced(kind: Any, calls: Callable[..., Any], *arguments: Any) -> str:
 @dataclasses.dataclass(frozen=True)
 class _Known:
     digest: str
-    loop: "ClosedLoop" = dataclasses.field(compare=False)
+    loop: Wiring = dataclasses.field(compare=False)
 
 
 class _Findings(NamedTuple):
@@ -146,7 +144,7 @@ def _examined(known: _Known) -> _Findings:
     loop = vars(known).pop("loop")  # so that the cache holds no arrays
     check_plant_names(loop.plant)
 
-    def first_snapshot(loop: "ClosedLoop") -> Snapshot:
+    def first_snapshot(loop: Wiring) -> Snapshot:
         dynamics = Dynamics(loop, Dynamics.default_start(loop))
         return dynamics.snapshot(jnp.zeros(()), *dynamics.initial())
 

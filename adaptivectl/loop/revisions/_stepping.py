@@ -1,7 +1,7 @@
 """Recognises a law whose state would stand still in continuous time."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -10,10 +10,8 @@ import numpy as np
 from jax.extend import core
 
 from .._dynamics import Dynamics, State
+from .._wiring import Wiring
 from ._probes import steps_by_itself
-
-if TYPE_CHECKING:
-    from .._closed_loop import ClosedLoop
 
 # Operations that give zero if every operand is zero, and if any is.
 _ZERO_IF_ALL = {"add", "sub", "neg", "broadcast_in_dim", "concatenate", "stack", "reshape"}
@@ -21,13 +19,13 @@ _ZERO_IF_ALL |= {"convert_element_type", "copy", "squeeze", "slice", "transpose"
 _ZERO_IF_ANY = {"mul", "dot_general"}
 
 
-def only_steps(loop: "ClosedLoop") -> bool:
+def only_steps(loop: Wiring) -> bool:
     """Whether an unsampled law has its own `next_state`, and a rate that is zero as written."""
     law = loop.controller
     if law is None or loop.hardware.sample_time is not None or not steps_by_itself(law):
         return False
 
-    def rates(loop: "ClosedLoop", t: jax.Array) -> list[jax.Array]:
+    def rates(loop: Wiring, t: jax.Array) -> list[jax.Array]:
         dynamics = Dynamics(loop, Dynamics.default_start(loop))
         state: State = jax.lax.optimization_barrier(dynamics.initial()[0])
         return [r for r in jax.tree.leaves(dynamics.field(t, state, None).controller) if r.size]

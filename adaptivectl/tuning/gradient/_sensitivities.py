@@ -17,7 +17,6 @@ from ...engine import (
     Accuracy,
     Batch,
     Progress,
-    Reason,
     Rows,
     Watched,
     full_precision,
@@ -25,7 +24,7 @@ from ...engine import (
     postponed,
     timing_leaves,
 )
-from ...loop import Metric, Trial, parameter, trial_report
+from ...loop import Metric, Reason, Trial, parameter, trial_report
 from ...runs._plan import Plan
 from ...runs._sweep import Options, Sweep
 

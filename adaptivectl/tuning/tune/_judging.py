@@ -7,8 +7,7 @@ import numpy as np
 import xarray as xr
 
 from ..._errors import InputError
-from ...engine import Reason
-from ...loop import ClosedLoop, Metric, Outcome, Snapshot
+from ...loop import ClosedLoop, Metric, Outcome, Reason, Snapshot
 from ...loop.metrics import norm, steady_error
 from ...runs._plan import Plan
 from ...runs._starts import Box, Sampled, Starts

@@ -74,6 +74,7 @@ class Tuned:
         return self.history.assign(
             {key: table[names].to_dataarray("measure") for key, table in tables.items()}
         ).assign_attrs(
+            kind="tuning",
             loop=json.dumps(describe(self.loop)),
             original=json.dumps(describe(self.original)),
             tuned=json.dumps(describe(self.parameters)),

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from ...engine import Reason, choose, greater, lesser
-from ...loop import Interval, Metric, Plant, Snapshot, Trend
+from ...engine import choose, greater, lesser
+from ...loop import Interval, Metric, Plant, Reason, Snapshot, Trend
 from ...runs._plan import Plan
 from ...runs._survey import survey, typical
 from ...runs._sweep import Options, Sweep

@@ -43,9 +43,7 @@ def _update(optimiser: Any, state: Any, point: Any, merit: Sloped, value_fn: Any
 
 
 class QuasiNewton:
-    """L-BFGS, projected on the bounds, with the weak Wolfe search of Lewis and Overton
-    ("Nonsmooth optimization via quasi-Newton methods", 2013), which copes with peaks and tails.
-    """
+    """L-BFGS, projected on the bounds, with a weak Wolfe search, which copes with peaks."""
 
     patience = 3
 

@@ -81,4 +81,6 @@ def trade_off(
     for path in results[0].parameters:
         dims = ("weight", *results[0].history[path].dims[2:])
         variables[path] = (dims, [r.parameters[path] for r in results])
-    return xr.Dataset(variables, {"weight": weights[: len(results)]}, {"t1": float(t1)})
+    return xr.Dataset(
+        variables, {"weight": weights[: len(results)]}, {"kind": "trade_off", "t1": float(t1)}
+    )

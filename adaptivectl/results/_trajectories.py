@@ -1,6 +1,5 @@
 """Runs as labelled datasets, alone or side by side."""
 
-import dataclasses
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -9,15 +8,13 @@ import numpy as np
 import xarray as xr
 
 from .._errors import InputError
-from ..loop import ClosedLoop, Controller, Metric, describe
-from ..loop import metrics as library
+from ..loop import Metric, checked_metrics, describe
 from ..loop._snapshot import named_parts
-from ..results._results import check_metric_names, settings, variables, versions
-from ._plan import check_loop, checked_metrics
-from ._simulate import RTOL, VERDICT, Run, simulate
+from ._names import VERDICT
+from ._results import check_metric_names, settings, variables, versions
 
 
-def _series(run: Run) -> dict[str, dict[str, Any]]:
+def _series(run: Any) -> dict[str, dict[str, Any]]:
     """Everything that a run saved, by role and then by name."""
     names = run.samples.names
     outputs = dict(zip(names.outputs, np.asarray(run.samples.outputs).T, strict=True))
@@ -30,7 +27,7 @@ def _series(run: Run) -> dict[str, dict[str, Any]]:
     }
 
 
-def run_dataset(run: Run, metrics: Mapping[str, Metric] | None = None) -> xr.Dataset:
+def run_dataset(run: Any, metrics: Mapping[str, Metric] | None = None) -> xr.Dataset:
     """A variable for each state, input and signal, whose attribute "role" says which it is.
 
     A metric that has the name of a signal, such as "error", becomes "metric.error".
@@ -83,55 +80,4 @@ def side_by_side(runs: Mapping[str, xr.Dataset]) -> xr.Dataset:
     loops = {name: json.loads(run.attrs["loop"]) for name, run in runs.items()}
     return joined.assign_coords(controller=list(runs)).assign_attrs(
         kind="comparison", loop=json.dumps(loops)
-    )
-
-
-def _input(now: Any) -> Any:
-    """Not by its name, which a state may have taken."""
-    return now.u
-
-
-def compare(
-    loop: ClosedLoop,
-    x0: Any = None,
-    *,
-    controllers: Mapping[str, Controller],
-    t1: float,
-    metrics: Mapping[str, Metric] | None = None,
-    ts: Any = None,
-    tolerance: float | None = None,
-    escape: float | None = None,
-    rtol: float = RTOL,
-    atol: float | None = None,
-    solver: Any = None,
-    max_steps: int | None = None,
-) -> xr.Dataset:
-    """Run several controllers in turn on the loop's plant, reference and hardware.
-
-    **Arguments:** `controllers`, names with controllers, each of which takes the place of the
-    loop's own; `metrics`, by default the error's ISE and the input's ISE and peak. The rest are
-    those of `simulate`.
-
-    **Returns:** a dataset with the dimensions "controller" and "t". It holds the outcomes, the
-    metrics and the trajectories. `summary` makes its table, and `plots.overlay` draws it.
-    """
-    check_loop(loop)
-    if not isinstance(controllers, Mapping) or not controllers:
-        raise InputError(f"controllers is {controllers!r}. Give a dictionary of them by name.")
-    if metrics is None:
-        metrics = {
-            "error_ise": library.ise("error"),
-            "input_ise": library.ise(_input),
-            "input_peak": library.peak(_input),
-        }
-    loops = {}
-    for name, controller in controllers.items():
-        try:
-            loops[str(name)] = dataclasses.replace(loop, controller=controller)
-        except InputError as error:
-            raise InputError(f"Controller {name!r}: {error}") from error
-    options: dict[str, Any] = {"tolerance": tolerance, "escape": escape, "rtol": rtol, "atol": atol}
-    options |= {"t1": t1, "ts": ts, "solver": solver, "max_steps": max_steps}
-    return side_by_side(
-        {name: run_dataset(simulate(each, x0, **options), metrics) for name, each in loops.items()}
     )
