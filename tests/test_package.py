@@ -9,6 +9,7 @@ import pytest
 import adaptivectl as ac
 
 NAMESPACES = ["plants", "controllers", "adaptation", "waveforms", "metrics", "plots"]
+NAMESPACES += ["analysis", "studies", "tuning"]
 
 
 @pytest.mark.parametrize("namespace", [None, *NAMESPACES])
@@ -16,7 +17,7 @@ def test_every_public_name_imports_and_is_in_the_reference(namespace):
     module = getattr(ac, namespace) if namespace else ac
     reference = (Path(__file__).parents[1] / "docs" / "api.md").read_text()
     assert all(getattr(module, name) is not None for name in module.__all__)
-    assert set(module.__all__) - set(re.findall(r"`(?:ac\.)?(\w+)", reference)) == set()
+    assert set(module.__all__) - set(re.findall(r"`(?:\w+\.)?(\w+)", reference)) == set()
 
 
 @pytest.mark.parametrize(

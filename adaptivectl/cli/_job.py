@@ -160,7 +160,10 @@ class Job(Files):
         self.verb, self.study = verb, ac.load_study(self.source).updated(values, verb=verb)
         ac.cache_compiled_code()
         self.study.loop  # noqa: B018 - first, so that a misspelt key is reported as such
-        used = {*ac.studies.LOOP_KEYS, "parameters", verb, *ac.studies.keys_of(function).types}
+        from ..studies._calls import keys_of
+        from ..studies._document import LOOP_KEYS
+
+        used = {*LOOP_KEYS, "parameters", verb, *keys_of(function).types}
         used |= {"metrics"} if verb == "simulate" else set()
         used -= {"controller"} if verb == "compare" else set()
         for key in values:
@@ -169,7 +172,9 @@ class Job(Files):
         return self.study
 
     def run(self, function: Any, **overrides: Any) -> Any:
-        takes = ac.studies.keys_of(function).types
+        from ..studies._calls import keys_of
+
+        takes = keys_of(function).types
         with self.running(f"{self.verb} {self.study.name}") as report:
             hooks = {"progress": report, "callback": report.status}
             overrides |= {name: hook for name, hook in hooks.items() if name in takes}

@@ -18,12 +18,12 @@ _UNDECIDED = {
 
 def figures(result: Any, **choices: Any) -> dict[str, Callable[[], Any]]:
     """A function that draws each figure, by the suffix of its file."""
+    from ..studies._calls import keys_of
+
     given = {name: value for name, value in choices.items() if value}
     names = {"": "region_map"} if "colour" in given else results.figures_for(result)
     drawings = {suffix: getattr(ac.plots, name) for suffix, name in names.items()}
-    taken = {
-        suffix: ac.studies.keys_of(draw).types.keys() & given for suffix, draw in drawings.items()
-    }
+    taken = {suffix: keys_of(draw).types.keys() & given for suffix, draw in drawings.items()}
     for name in given.keys() - set().union(*taken.values()):
         raise ac.InputError(f"This result's figures have no choice of {name}. Leave it out.")
     return {

@@ -1,12 +1,9 @@
-from ._calls import keys_of as keys_of
-from ._document import LOOP_KEYS as LOOP_KEYS
 from ._from_papers import PAPERS as PAPERS
 from ._from_papers import Claim as Claim
 from ._from_papers import Verdict as Verdict
 from ._from_papers import morphing_aircraft_loop as morphing_aircraft_loop
 from ._from_papers import omni_robot_loop as omni_robot_loop
 from ._from_papers import reproduce as reproduce
-from ._study import VERBS as VERBS
 from ._study import Study as Study
 from ._study import load_study as load_study
 from ._study import shipped_studies as shipped_studies

@@ -4,10 +4,12 @@ import pytest
 import adaptivectl as ac
 from adaptivectl.loop import describe
 from adaptivectl.runs._plan import as_starts
+from adaptivectl.studies._study import VERBS
 
 MODEL = """
 import jax.numpy as jnp
 import adaptivectl as ac
+from adaptivectl.studies._study import VERBS
 from adaptivectl.runs._plan import as_starts
 
 class Lag(ac.Plant):
@@ -47,7 +49,7 @@ def written(tmp_path):
 def contents(study):
     """The loop, and the arguments of every verb for which the study has enough."""
     found = {"loop": describe(study.loop)}
-    for verb in ac.studies.VERBS:
+    for verb in VERBS:
         try:
             arguments = study.arguments(verb)
         except ac.InputError as error:
