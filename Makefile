@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
 
-.PHONY: map test slow lint examples wheel benchmarks gpu
+.PHONY: map test slow thorough lint examples wheel benchmarks gpu
 
 map: $(VENV)/.package
 	$(BIN)/adaptivectl roa chain --out results --overwrite
@@ -13,7 +13,10 @@ test: $(VENV)/.test
 	$(BIN)/python -m pytest -n auto --dist worksteal -q
 
 slow: $(VENV)/.test
-	$(BIN)/python -m pytest -n auto --dist worksteal -q -m slow
+	$(BIN)/python -m pytest -n auto --dist worksteal -q -m 'slow and not thorough'
+
+thorough: $(VENV)/.test
+	$(BIN)/python -m pytest -n auto --dist worksteal -q -m thorough
 
 examples: $(VENV)/.test
 	$(BIN)/python -m pytest -n auto --dist worksteal -q -m examples
@@ -24,16 +27,14 @@ lint: $(VENV)/.lint
 	$(BIN)/mypy --cache-dir=/dev/null
 	$(BIN)/lint-imports
 
-# Builds the wheel, and runs the command line from it, away from this checkout. The tests
-# reproduce the other two papers.
+# Builds the wheel, and runs the command line from it, away from this checkout.
 wheel: $(VENV)/.package
 	rm -rf dist
 	$(BIN)/uv build --quiet --wheel --python $(BIN)/python
 	$(INSTALL) --no-deps --target dist/installed dist/*.whl
 	test -f dist/installed/adaptivectl/py.typed
 	cd dist && PYTHONPATH=installed installed/bin/adaptivectl roa chain --out chain
-	cd dist && PYTHONPATH=installed installed/bin/adaptivectl reproduce omni-robot --out papers
-	cd dist && PYTHONPATH=installed installed/bin/adaptivectl reproduce morphing-aircraft --out papers
+	cd dist && PYTHONPATH=installed installed/bin/adaptivectl reproduce ball-beam --out papers
 
 benchmarks: $(VENV)/.peers
 	$(BIN)/python benchmarks/all.py

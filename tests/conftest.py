@@ -44,12 +44,16 @@ def gpu(request):
         yield request.param if has_gpu() else pytest.skip("needs a GPU")
 
 
-@pytest.fixture(params=["native", "xla", "diffrax"])
+def slow(name):
+    return pytest.param(name, marks=pytest.mark.slow)
+
+
+@pytest.fixture(params=["native", slow("xla"), slow("diffrax")])
 def engine(request):
     return request.param
 
 
-@pytest.fixture(params=["native", "diffrax"])
+@pytest.fixture(params=["native", slow("diffrax")])
 def integrator(request):
     """An engine for each way to step. XLA takes the same steps as native code."""
     return request.param

@@ -99,6 +99,7 @@ def either(seed):
 
 
 @seeds(40)
+@pytest.mark.slow
 def test_labels_and_step_metrics(seed):
     steps = {
         "overshoot": metrics.overshoot("a"),
@@ -169,6 +170,7 @@ def test_scaled_gradients(seed):
 
 
 @seeds(6)
+@pytest.mark.slow
 def test_tuned_designs(seed):
     def answer(units, random):
         # From gains of zero, on a plant that may need them to be stable.

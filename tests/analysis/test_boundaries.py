@@ -24,6 +24,7 @@ class Ellipsoid(ac.Plant):
         return (jnp.sum((self.shape @ (x - self.centre)) ** 2) - 1) * (x - self.centre)
 
 
+@pytest.mark.slow
 def test_saturated_feedback_first_fails_at_distance_one():
     loop = ac.ClosedLoop(Lag(pole=-1), ac.controllers.StateFeedback([[3]], limit=1))
     nearest = ac.nearest_failure(loop, t1=30)
@@ -81,6 +82,7 @@ def test_the_search_ends_where_nothing_fails_and_where_everything_does():
 
 @settings(max_examples=3)
 @given(st.integers(0, 2**32))
+@pytest.mark.slow
 def test_nearest_failure_is_the_shortest_axis_of_an_ellipsoid(seed):
     random = np.random.default_rng(seed)
     shape, centre = random.normal(size=(5, 5)), random.normal(size=5)
@@ -92,7 +94,7 @@ def test_nearest_failure_is_the_shortest_axis_of_an_ellipsoid(seed):
     assert nearest.run.outcome == Outcome.DIVERGED
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_weight_can_be_kicked(chain):
     nearest = ac.nearest_failure(chain, t1=60, kicks=["x2", "w4"], escape=50)
     assert set(nearest.direction) == {"x2", "w4"}

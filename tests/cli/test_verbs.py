@@ -115,6 +115,7 @@ def test_a_rerun_keeps_the_earlier_result(cli):
     assert ac.load("results/own-roa.nc").attrs["t1"] == 40
 
 
+@pytest.mark.slow
 def test_simulate_and_compare(cli):
     measured = ["--set", 'metrics.size={type="ise"}', "--set", "controller.gain=[[2]]"]
     run = survives(cli("simulate", "own.toml", *measured, "--json"))
@@ -143,6 +144,7 @@ def test_margin_finds_where_the_gain_is_too_low(cli):
     assert "none found" in cli(*search, "--set", "between=[5, 4]", code=4)["notes"][0]
 
 
+@pytest.mark.slow
 def test_the_other_ways_to_map(cli):
     limited = ["own.toml", "--set", "controller.limit=1", "--json"]  # so that |x| < 1 converges
     grid = ["--set", 'starts={type="Grid", x={type="linspace", start=-2, stop=2, num=40}}']

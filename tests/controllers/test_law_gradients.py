@@ -41,6 +41,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.thorough
 def test_gradient_matches_finite_differences(case):
     plant, law, names = CASES[case]
     loop = ac.ClosedLoop(plant, law, reference=ac.waveforms.Sine(1, 1.3, 1))

@@ -87,6 +87,7 @@ def test_leakage_or_projection_bounds_rohrs_loop(remedy):
     assert table["size"].item() < 3
 
 
+@pytest.mark.slow
 def test_wing_rock_lyapunov_function_never_rises():
     law = DirectMRAC(
         **ROLL,
@@ -116,6 +117,7 @@ def test_wing_rock_lyapunov_function_never_rises():
     ],
     ids=["radial", "hidden", "own"],
 )
+@pytest.mark.thorough
 def test_features_cut_the_wing_rock_error(law, features):
     def late_error(features):
         loop = ac.ClosedLoop(WingRock(), law(**ROLL, eta=20, features=features), reference=SINES)
@@ -136,7 +138,7 @@ def test_lyapunov_matrix_solves_its_equation(seed):
     np.testing.assert_allclose(law.lyapunov_matrix, expected, rtol=1e-8)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_model_of_order_twelve_runs_natively():
     model = np.eye(12, k=1) - np.diag(np.linspace(1, 3, 12))
     b = np.eye(12)[:, -1:]

@@ -27,6 +27,7 @@ def is_idle(_):
 
 
 @pytest.mark.parametrize("name", CALLS)
+@pytest.mark.slow
 def test_an_interrupt_stops_a_run_that_would_take_minutes(name):
     CALLS[name](1.0)
     threading.Timer(0.3, _thread.interrupt_main).start()

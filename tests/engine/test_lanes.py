@@ -48,7 +48,7 @@ def test_step_and_interpolant_have_their_orders(method, orders, step):
 
 
 @pytest.mark.parametrize("engine", ["native", "xla"])
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_learning_rates_up_to_ten_thousand_match_lsoda(chain, engine):
     def field(t, y, eta):
         features = np.append(y[:3], 1)
@@ -71,7 +71,7 @@ def test_learning_rates_up_to_ten_thousand_match_lsoda(chain, engine):
 
 
 @pytest.mark.parametrize("engine", ["native", "xla"])
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_derivatives_match_the_closed_form_even_when_stiff(engine):
     poles = np.array([0.5, 3, 1e4])
     plan = Plan(ac.ClosedLoop(Lag()), ac.Points({"plant.pole": poles}, x=2.0), None)
@@ -102,6 +102,7 @@ def test_float32_labels_agree_with_float64(chain):
 
 
 @pytest.mark.parametrize("kind", ["explicit", "stiff", "derivatives", "sampled", "diffrax"])
+@pytest.mark.thorough
 def test_batched_programs_lower_for_cuda_without_host_calls(chain, kind):
     noisy = {"hardware.sample_time": 0.01, "hardware.noise": 0.1, "hardware.delay": 0.02}
     plan = Plan(chain.with_parameters(noisy if kind == "sampled" else {}), [0, 0, 0], None)
@@ -135,6 +136,7 @@ class Decays(ac.Controller):
         return ac.Action(state.mean()[None], -self.rates * state)
 
 
+@pytest.mark.slow
 def test_a_long_state_runs_through_xla_one_row_at_a_time():
     rates, starts = np.linspace(2, 5, 600), np.linspace(-1, 1, 300)
     loop, end = ac.ClosedLoop(Lag(), Decays(rates)), ac.metrics.final("x")
@@ -147,6 +149,7 @@ def test_a_long_state_runs_through_xla_one_row_at_a_time():
     assert slopes["x"] == pytest.approx(np.exp(-2), rel=1e-6)
 
 
+@pytest.mark.slow
 def test_a_large_dense_matrix_is_left_to_xla_and_a_sparse_one_is_not():
     def run(matrix):
         loop = autonomous(lambda x: -(matrix @ jnp.tile(x, 120)).mean()[None])

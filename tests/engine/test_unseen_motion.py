@@ -27,6 +27,7 @@ def test_a_decay_keeps_its_digits(engine):
     [{}, {"atol": 1e-8}, {"engine": "diffrax"}, {"solver": diffrax.Kvaerno5()}],
     ids=["lanes", "atol", "diffrax", "implicit"],
 )
+@pytest.mark.slow
 def test_an_oscillation_that_has_died_away_grows_again(options):
     def field(t, x):
         return [x[1], -100 * (x[0] - x[2]) + jnp.where(t < 40, -4, 2) * x[1], 0 * x[2]]

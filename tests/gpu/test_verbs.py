@@ -41,7 +41,7 @@ def test_float32_gives_the_labels_of_float64(gpu, chain):
     assert (single["outcome"] == ac.sweep(chain, box, **options)["outcome"]).mean() > 0.995
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", ac.studies.shipped_studies())
 def test_every_shipped_loop_gives_the_same_runs(gpu, name):
     loop = ac.load_study(name).loop

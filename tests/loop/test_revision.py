@@ -123,7 +123,7 @@ def test_other_processes_agree_and_see_through_jaxs_own_caches():
     assert printed.split() == [str(revision(notebook(first)[1])) for first, _ in EDITS.values()]
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_an_edit_reaches_the_verbs_and_outdates_what_they_made(tmp_path):
     names, loop = notebook(EDITS["data frame"][0])
     end = ac.metrics.final("x1")

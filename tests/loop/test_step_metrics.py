@@ -108,7 +108,7 @@ def test_a_slow_tail_and_noise_are_no_steady_error():
     assert over == pytest.approx(step_info(closed(1))["Overshoot"], abs=0.5)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_gradients_follow_the_final_value():
     loop = ac.ClosedLoop(SecondOrder(), PID(1), reference=w.Step(2, time=1), disturbance=0.0)
     cost = 0.1 * m.overshoot() + m.settling_time() + 5 * m.rise_time("position")
@@ -119,7 +119,7 @@ def test_gradients_follow_the_final_value():
         np.testing.assert_allclose(grads[path], expected, rtol=2e-3, err_msg=path)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_reverse_mode_repeats_the_run_too():
     loop, cost = ac.ClosedLoop(Lag(2), disturbance=1.0), m.settling_time("x")
     value, grads = ac.gradient(loop, t1=20, cost=cost, wrt="plant.pole", mode="reverse")

@@ -13,7 +13,7 @@ from adaptivectl.controllers import TwoStageNeural
 from adaptivectl.loop import parameter
 from adaptivectl.plants import BallAndBeam
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.thorough
 
 PLANT = BallAndBeam()
 MOVING = np.array([0.3, 0.2, 0.4, -0.5])

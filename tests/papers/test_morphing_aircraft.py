@@ -9,7 +9,7 @@ import adaptivectl as ac
 from adaptivectl.loop import Dynamics
 from adaptivectl.studies import morphing_aircraft_loop
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.thorough
 
 ERRORS = [f"error[{k}]" for k in range(3)]
 METRICS = {

@@ -6,7 +6,7 @@ import pytest
 import adaptivectl as ac
 from adaptivectl.studies import omni_robot_loop
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.thorough
 
 TIGHT = {"rtol": 1e-11, "atol": 1e-13}
 NOMINAL = [-7.604190, 0.848578, -2.050512]

@@ -8,7 +8,7 @@ import pytest
 import adaptivectl as ac
 from adaptivectl.studies import Claim, Verdict, reproduce
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.thorough
 
 
 @pytest.mark.parametrize(

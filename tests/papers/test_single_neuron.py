@@ -7,7 +7,7 @@ from differences import central_differences
 import adaptivectl as ac
 from adaptivectl.controllers import LQR, NestedSaturation, SingleNeuron, SlidingMode, StateFeedback
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.thorough
 
 CART = ac.plants.CartPendulum()
 NEURON = SingleNeuron([40, 5, 1, 1], eta=50)

@@ -7,7 +7,7 @@ import adaptivectl as ac
 from adaptivectl.runs._bench import _crossover
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_bench_covers_every_engine_and_precision():
     starts = ac.Box(x=(-2, 2), samples=200)
     result = ac.bench(ac.ClosedLoop(Cubic()), starts, t1=20, escape=10, sizes=[1, 100])

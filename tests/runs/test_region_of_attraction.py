@@ -20,7 +20,7 @@ from adaptivectl.runs._plan import Plan
 AXIS = np.linspace(-3, 3, 128)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_chain_counts_match_the_scipy_reference(chain, engine):
     over = {"controller.eta": [2, 10, 50]}
     grid = ac.Grid(x1=AXIS, x2=AXIS)
@@ -128,7 +128,7 @@ def test_chattering_is_named(engine, field, start):
     assert roa["steps"].item() < 50_000
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_step_limit_is_labelled_and_a_long_run_is_not_cut(engine):
     loop = ac.ClosedLoop(SecondOrder(damping=0))
     options = {"over": {"plant.damping": [0, 0.01]}, "engine": engine}
@@ -175,7 +175,7 @@ class RandomPlant(ac.Plant):
 
 @settings(max_examples=20)
 @given(st.integers(0, 2**32))
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_engines_agree_on_random_loops(seed):
     random = np.random.default_rng(seed)
     plant = RandomPlant(random.normal(size=(3, 3)) - np.eye(3), random.normal(size=(3, 2)))
@@ -194,7 +194,7 @@ def test_engines_agree_on_random_loops(seed):
             np.testing.assert_allclose(table[name], reference[name], rtol=1e-4, atol=1e-6)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_new_gain_grid_or_tolerance_compiles_nothing(chain, engine, monkeypatch):
     def run(k):
         loop = chain.with_parameters({"controller.eta": 5.0 + k})
@@ -237,6 +237,7 @@ def test_a_model_the_compiler_cannot_take_runs_through_xla():
     ],
     ids=lambda value: value if isinstance(value, str) else type(value).__name__,
 )
+@pytest.mark.slow
 def test_other_solvers(solver, path):
     metrics = {"end": ac.metrics.final("x")}
     table = ac.sweep(ac.ClosedLoop(Lag()), [[1.0]], t1=9, metrics=metrics, solver=solver)

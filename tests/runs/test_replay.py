@@ -19,6 +19,7 @@ def table():
     return ac.sweep(NOISY, starts, t1=5, over=over, metrics=METRICS)
 
 
+@pytest.mark.slow
 def test_a_run_comes_back_with_its_parameters_start_and_noise(table, tmp_path):
     loaded = ac.load(ac.save(table, tmp_path / "table.nc"))
     point = loaded.isel({"start": 7, "controller.c": 1}).sel({"hardware.delay": 0.33})

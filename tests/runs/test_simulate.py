@@ -18,7 +18,7 @@ def test_run_matches_the_scipy_reference(chain):
     np.testing.assert_array_equal(run["w[1]"], run.controller_state[:, 1])
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_jit_and_vmap_agree_with_single_runs(chain):
     def run(loop, x0, eta):
         return ac.simulate(loop.with_parameters({"controller.eta": eta}), x0, t1=5)
@@ -53,6 +53,7 @@ def test_chattering_names_its_remedies():
 
 
 @pytest.mark.parametrize("forward", [False, True])
+@pytest.mark.slow
 def test_derivative_of_a_settled_run_is_right(forward):
     def cost(pole, x0):
         loop = ac.ClosedLoop(Lag(pole=pole))
@@ -64,7 +65,7 @@ def test_derivative_of_a_settled_run_is_right(forward):
     np.testing.assert_allclose(slopes[1], np.exp(-1.5), rtol=1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_gradient_of_a_metric_with_respect_to_a_whole_loop():
     loop = ac.ClosedLoop(Lag(), ac.controllers.StateFeedback([[2]]))
     grads = eqx.filter_grad(lambda loop: ac.metrics.ise("x")(ac.simulate(loop, 1.0, t1=30)))(loop)

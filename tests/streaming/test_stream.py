@@ -203,6 +203,7 @@ def python(code, **variables):
     return subprocess.Popen(command, env=environment)
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_exactly(tmp_path):
     call = "ac.ClosedLoop(ReversedVanDerPol()), ac.Box(x1=(-3, 3), x2=(-3, 3), samples=60_000)"
     with python(f"ac.stream({call}, {str(tmp_path)!r}, t1=60, chunk=300)") as process:
@@ -217,6 +218,7 @@ def test_a_killed_run_resumes_exactly(tmp_path):
     assert files(tmp_path).items() > before.items()
 
 
+@pytest.mark.thorough
 def test_two_virtual_devices_give_the_labels_that_one_does(tmp_path):
     code = f"""
         used, put = set(), jax.device_put
@@ -272,7 +274,7 @@ class Law(ac.Controller):
 """
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_dask_runs_a_users_classes_and_survives_a_killed_worker(tmp_path, monkeypatch):
     (tmp_path / "mine.py").write_text(USER_MODULE)  # which the workers cannot import
     specification = importlib.util.spec_from_file_location("mine", tmp_path / "mine.py")

@@ -4,7 +4,7 @@ import pytest
 
 import adaptivectl as ac
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.thorough
 
 
 def test_rohrs_loop_blows_up_just_after_twenty_seconds():

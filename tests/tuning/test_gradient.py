@@ -34,7 +34,7 @@ def reference(cart):
 
 
 @pytest.mark.parametrize("mode", ["forward", "reverse"])
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_cart_pendulum_matches_the_published_gradients(cart, reference, mode):
     _, single = by_logarithm(cart, [0.5, 0, 0.2, 0], mode=mode)
     np.testing.assert_allclose(
@@ -47,7 +47,7 @@ def test_cart_pendulum_matches_the_published_gradients(cart, reference, mode):
     np.testing.assert_allclose(each, reference, rtol=1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_jax_grad_of_simulate_is_right_from_every_start(cart, reference):
     def cost(logarithms, start):
         gains = jnp.exp(logarithms)
@@ -93,6 +93,7 @@ def test_controller_state_that_depends_on_the_start_and_the_gains():
     assert grads["x"] == pytest.approx(0.125, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_peaks_and_times_match_finite_differences():
     loop, metrics = ac.ClosedLoop(SecondOrder()), ac.metrics
     cost = metrics.overshoot("position") + metrics.settling_time("position")
@@ -103,6 +104,7 @@ def test_peaks_and_times_match_finite_differences():
         np.testing.assert_allclose(grads[path], expected, rtol=2e-3)
 
 
+@pytest.mark.slow
 def test_a_disturbance_that_falls_on_a_sample_and_the_wear_of_a_saturating_input():
     feedback, step = ac.controllers.StateFeedback([[2, 0]], limit=0.7), ac.waveforms.Step(1, time=2)
     loop = ac.ClosedLoop(SecondOrder(), feedback, disturbance=step)
@@ -123,6 +125,7 @@ class Runaway(ac.Plant):
 
 
 @pytest.mark.parametrize("mode", ["forward", "reverse"])
+@pytest.mark.slow
 def test_a_lost_start_leaves_the_others_unchanged(mode):
     def run(starts, **options):
         loop = ac.ClosedLoop(Runaway())
@@ -137,7 +140,7 @@ def test_a_lost_start_leaves_the_others_unchanged(mode):
     assert (value, mean["plant.pole"]) == (np.inf, alone["plant.pole"].mean())
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_network_goes_through_reverse_mode_and_agrees_with_forward():
     class Neural(ac.Controller):
         network: eqx.nn.MLP

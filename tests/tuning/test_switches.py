@@ -45,6 +45,7 @@ KINKS = {
 
 
 @pytest.mark.parametrize("name", JUMPS)
+@pytest.mark.slow
 def test_a_jump_is_right(name):
     loop = driven(JUMPS[name])
     expected = central_differences(loop, [1, 0], 8, COST, "controller.gain")
@@ -62,6 +63,7 @@ SIGNS = {
 @pytest.mark.parametrize(
     ("name", "mode"), [*((name, "forward") for name in SIGNS), ("over its size", "reverse")]
 )
+@pytest.mark.slow
 def test_a_sign_written_as_a_ratio_is_right_in_any_units(name, mode):
     # The state meets zero at a third of its first distance, and then moves at a third the speed.
     units = np.array([1e-7, 1, 1e7])
@@ -99,6 +101,7 @@ def test_two_jumps_at_once_and_a_peak_on_a_jump_are_refused():
 
 
 @pytest.mark.parametrize("name", KINKS)
+@pytest.mark.slow
 def test_a_kink_is_right(name):
     loop = driven(KINKS[name])
     expected = central_differences(loop, [1, 0], 8, COST, "controller.gain", step=1e-3)
@@ -106,6 +109,7 @@ def test_a_kink_is_right(name):
 
 
 @pytest.mark.parametrize("resolution", [0.1, 1e-6, 1e-12])
+@pytest.mark.slow
 def test_a_quantiser_is_refused_however_fine(resolution):
     hardware = ac.Hardware(sample_time=0.05, delay=0.07, quantisation=resolution)
     loop = ac.ClosedLoop(SecondOrder(), ac.controllers.StateFeedback([[1, 1]]), hardware=hardware)
@@ -144,7 +148,7 @@ def test_a_continuous_where_in_a_cost_is_no_jump():
     np.testing.assert_allclose(slopes["x"], 1 - 0.01 / (0.01 + np.arange(1, 33) / 8), rtol=1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_known_jumps_and_sampled_kinks_are_right():
     hardware = ac.Hardware(0.1, delay=0.23, noise=0.01, dead_zone=0.05, saturation=0.5, lag=0.1)
     loop = ac.ClosedLoop(
@@ -160,7 +164,7 @@ def test_known_jumps_and_sampled_kinks_are_right():
         np.testing.assert_allclose(grads[path], expected, rtol=1e-4, err_msg=path)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_jax_grad_is_refused_only_for_the_runs_that_cross():
     # A jump inside a long loop is out of sight.
     loop = driven(

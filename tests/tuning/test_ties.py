@@ -46,6 +46,7 @@ def slope_just_after(loop, cost, path):
 
 
 @pytest.mark.parametrize("name", TIES)
+@pytest.mark.thorough
 def test_each_time_gets_its_own_derivative(name):
     loop, cost, paths = TIES[name]
     for path in paths:
@@ -53,7 +54,7 @@ def test_each_time_gets_its_own_derivative(name):
         assert grads[path] == pytest.approx(slope_just_after(loop, cost, path), rel=1e-4, abs=1e-6)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_jax_grad_unties_them_too():
     def cost(times):
         loop = TWO_JUMPS.with_parameters(dict(zip(BOTH_TIMES, times, strict=True)))
@@ -63,6 +64,7 @@ def test_jax_grad_unties_them_too():
     np.testing.assert_allclose(jax.jit(jax.grad(cost))(np.array([2.0, 2.0])), expected, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_cost_and_other_derivatives_are_those_of_the_loop_as_given():
     # A step that is the least bit later would give this window another start.
     cost = ac.metrics.overshoot("error", final=-0.2).between(2)

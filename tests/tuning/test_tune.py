@@ -189,6 +189,7 @@ class Weak(Lag):
 
 @pytest.mark.parametrize("unit", [1e-9, 1e9])
 @pytest.mark.parametrize(("pole", "gain"), [(1, 0), (1, 1e-12), (-1, 0), (-1, 1e7)])
+@pytest.mark.slow
 def test_a_gain_is_tuned_from_zero_or_from_afar_in_any_units(unit, pole, gain):
     loop = ac.ClosedLoop(Weak(pole, unit), ac.controllers.StateFeedback([[gain * unit]]))
     cost = ac.metrics.ise("x") + unit**-2 * ac.metrics.ise("u")
@@ -202,6 +203,7 @@ def test_a_limit_far_from_zero_is_met_closely():
 
 
 @pytest.mark.parametrize("unit", [1e-6, 1e6])
+@pytest.mark.slow
 def test_a_trade_off_from_an_unstable_loop_is_the_same_in_any_units(unit):
     def gains(unit):
         loop = ac.ClosedLoop(Weak(-1, unit), ac.controllers.StateFeedback([[-0.5 * unit]]))
@@ -211,6 +213,7 @@ def test_a_trade_off_from_an_unstable_loop_is_the_same_in_any_units(unit):
     np.testing.assert_allclose(gains(unit), gains(1.0), rtol=1e-2)
 
 
+@pytest.mark.thorough
 def test_cart_pendulum_halves_its_effort_and_settles_no_later():
     neuron = ac.controllers.SingleNeuron(c=[40, 5, 1, 1], eta=50)
     loop = ac.ClosedLoop(ac.plants.CartPendulum(), neuron)
@@ -234,6 +237,7 @@ def test_region_grows_to_its_known_edge():
     np.testing.assert_allclose(tuned.table["converged"], [0.25, 0.75], atol=0.03)
 
 
+@pytest.mark.slow
 def test_trade_off_follows_the_closed_form_and_everything_plots(tmp_path):
     costs = {"error": ac.metrics.ise("x"), "effort": ac.metrics.ise("u")}
     curve = ac.trade_off(first_order(2.0, pole=0), [1], t1=100, costs=costs, wrt=GAIN, points=3)
