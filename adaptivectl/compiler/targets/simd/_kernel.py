@@ -67,7 +67,9 @@ def _shape(target: Target, program: Program, held: int) -> Shape:
     The fewer the turns of a loop, the longer it can be, since less is gained by overlapping them.
     """
     vectors = min(max(140 // held, 1), 5)
-    if vectors < 3 and held <= _MOST_CELLS_OVERLAPPED:
+    if target.lanes < 8 and held <= _MOST_CELLS_OVERLAPPED:
+        vectors = 5  # narrow ones take less of the cache, and leave fewer registers
+    elif vectors < 3 and held <= _MOST_CELLS_OVERLAPPED:
         operations, cycles = effort([program.done_next, *program.following.values()])
         vectors = 3 if cycles > _LONG_WAIT * operations else vectors
     width = target.lanes * 8 // program.cell_bytes
