@@ -138,10 +138,10 @@ def main():
             ("forward", functools.partial(with_casadi, forward=True)),
         )
     }
-    matched = loosest(lambda rtol: ours(rtol=rtol, atol=rtol / 100), (1e-2, 1e-3, 1e-4), reference)
+    matched = loosest(lambda rtol: ours(rtol=rtol), (1e-2, 1e-3, 1e-4), reference)
     methods = {
         "adaptivectl, defaults": ours(),
-        f"adaptivectl, rtol {matched:g}": ours(rtol=matched, atol=matched / 100),
+        f"adaptivectl, rtol {matched:g}": ours(rtol=matched),
         "adaptivectl, reverse mode": ours(mode="reverse"),
         "heyoka, variational batch, tol 1e-06": with_heyoka(1e-6, width),
         f"heyoka, variational batch, tol {taylor:g}": with_heyoka(taylor, width),

@@ -7,7 +7,7 @@ field is far smoother than the field itself, so four points along the step bound
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -147,12 +147,20 @@ def look(
 
     usual = crowding(lambda _: jnp.bool_(True))
     found = jax.lax.cond((usual > 1) | flipped, examine, lambda: usual)
-    jumps = [path for kind, path in zeros if kind is not Kind.KINK]
+    jumps = [path.straddles & _may_jump(surfaces, paths, kind) for kind, path in zeros]
     near = _any([path.widened(16.0).straddles for _, path in zeros])
-    jumped = _any([fine, *(path.straddles for path in jumps)])
+    jumped = _any([fine, *jumps])
     return Sight(
         jnp.where(brief, 0, lesser(found, 1 / _RETREAT**2)), flipped, jumped, near | opaque
     )
+
+
+def _may_jump(surfaces: Surfaces, paths: dict[Kind, _Path], kind: Kind) -> Any:
+    """A corner under a division is a jump only where a divisor all but vanishes."""
+    if kind is not Kind.JUMP or Kind.CORNERED not in paths:
+        return kind is not Kind.KINK
+    divisors = paths[Kind.CORNERED]
+    return ~surfaces.behind(kind, Source.CORNER) | ~(divisors.least > divisors.width).all()
 
 
 def _zeros(paths: dict[Kind, _Path]) -> Iterator[tuple[Kind, _Path]]:

@@ -27,6 +27,7 @@ class Kind(enum.Enum):
     PHASE = "takes its sine"
     ARC = "takes its arctangent"
     DIVISOR = "is singular where it is zero"
+    CORNERED = "divides by it, and it has a corner"
 
 
 SWITCHES = (Kind.JUMP, Kind.KINK, Kind.STAIRS, Kind.INDEX)
@@ -41,6 +42,7 @@ class Source(enum.Flag):
     SWITCH = enum.auto()
     STEEP_POWER = enum.auto()
     ROOT = enum.auto()
+    CORNER = enum.auto()
 
 
 _MOVING = Source.TIME | Source.STATE
@@ -179,10 +181,11 @@ class Surfaces:
                 behind |= dict.fromkeys(operation.outputs, source)
 
         # Under a division, the corner of abs(v) may be a jump.
-        divided = [n for tap in taps if _divides(tap) for n in tap.operation.inputs]
+        divisors = [tap for tap in taps if _divides(tap) and Source.SWITCH in tap.source]
+        divided = [n for tap in divisors for n in tap.operation.inputs]
         under = {operation.outputs for operation in program.leading_to(divided)}
         taps = [
-            tap._replace(kind=Kind.JUMP)
+            tap._replace(kind=Kind.JUMP, source=tap.source | Source.CORNER)
             if tap.kind is Kind.KINK and tap.operation.outputs in under and differentiated
             else tap
             for tap in taps
@@ -196,6 +199,8 @@ class Surfaces:
             or Source.STATE not in tap.source
             or tap.operation.outputs in feeding
         ]
+        if any(Source.CORNER in tap.source for tap in taps):
+            self._taps += [tap._replace(kind=Kind.CORNERED) for tap in divisors]
         self.at = jax.jit(self._values)  # traced once, however many points are looked at
         self.sources: dict[Kind, list[Source]] = {}
         for tap, value in zip(self._taps, jax.eval_shape(self.at, t, y), strict=True):
