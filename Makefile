@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
 
-.PHONY: map test slow thorough lint examples wheel benchmarks gpu
+.PHONY: map test slow thorough lint examples notebooks wheel benchmarks gpu
 
 map: $(VENV)/.package
 	$(BIN)/adaptivectl roa chain --out results --overwrite
@@ -20,6 +20,9 @@ thorough: $(VENV)/.test
 
 examples: $(VENV)/.test
 	$(BIN)/python -m pytest -n auto --dist worksteal -q -m examples
+
+notebooks: $(VENV)/.test
+	PATH=$(abspath $(BIN)):$$PATH python notebooks/execute.py
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
