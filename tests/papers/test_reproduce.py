@@ -63,6 +63,23 @@ def test_the_single_neuron_report(tmp_path):
     assert len(list(folder.glob("table-*.csv"))) == 6
 
 
+def test_the_robots_verdicts(tmp_path):
+    """Its transient does not reproduce, and nor does its tracking under noise as printed."""
+    claims = reproduce("omni-robot", out=tmp_path)["omni-robot"]
+    differing = [claim.source for claim in claims if claim.verdict == Verdict.DIFFERS]
+    assert differing == ["Figure 5"] * 5 + ["Figure 9", "Figure 10"]
+    assert [claim.verdict for claim in claims].count(Verdict.MATCHES) == 9
+
+
+def test_the_aircrafts_verdicts(tmp_path):
+    """The paper's ranking does not reproduce, and it gives too little to compare two laws."""
+    claims = reproduce("morphing-aircraft", out=tmp_path)["morphing-aircraft"]
+    sources = {verdict: [c.source for c in claims if c.verdict == verdict] for verdict in Verdict}
+    assert sources[Verdict.DIFFERS] == ["Figures 7 and 8"] * 2 + ["Section 4", "Remark 7"]
+    assert sources[Verdict.CANNOT_BE_COMPARED] == ["Table 2"] * 4
+    assert len(sources[Verdict.MATCHES]) == 4
+
+
 def test_an_unknown_paper_writes_nothing(tmp_path):
     with pytest.raises(ac.InputError, match="Did you mean 'ball-beam'"):
         reproduce("ballbeam", out=tmp_path / "new")
