@@ -99,7 +99,7 @@ def either(seed):
 
 
 @seeds(40)
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_labels_and_step_metrics(seed):
     steps = {
         "overshoot": metrics.overshoot("a"),
@@ -121,6 +121,7 @@ def test_labels_and_step_metrics(seed):
 
 
 @seeds(8)
+@pytest.mark.slow
 def test_margins_are_those_of_routh(seed):
     def answer(units, random):
         stiffness, damping = random.uniform(1, 2, 2)
@@ -136,6 +137,7 @@ def test_margins_are_those_of_routh(seed):
 
 
 @seeds(12)
+@pytest.mark.slow
 def test_attractors(seed):
     def answer(units, random):
         # Two wells, or a cycle.
@@ -157,6 +159,7 @@ def quadratic_cost(units):
 
 
 @seeds(16)
+@pytest.mark.slow
 def test_scaled_gradients(seed):
     def answer(units, random):
         terms, gain = random.uniform(0.5, 2, 4), random.uniform(0, 1, 2)
@@ -170,7 +173,7 @@ def test_scaled_gradients(seed):
 
 
 @seeds(6)
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_tuned_designs(seed):
     def answer(units, random):
         # From gains of zero, on a plant that may need them to be stable.

@@ -69,7 +69,7 @@ def test_projection_never_raises_the_lyapunov_function(seed, ball):
 
 @pytest.mark.parametrize("sample_time", [None, 0.05])
 @pytest.mark.parametrize("ball", [False, True])
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_projection_bounds_the_neurons_weights(ball, sample_time):
     loop = neuron(Projection(radius=1) if ball else Projection(-1, 1), sample_time=sample_time)
     metrics = {"most": ac.metrics.peak(ac.metrics.norm("w") if ball else "w")}
@@ -90,7 +90,7 @@ def test_e_modification_has_a_finite_gradient_at_zero(size):
     np.testing.assert_array_equal(by_weights, 0)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_all_of_them_run_natively_and_agree_with_the_reference_engine():
     parts = Normalisation(), SigmaModification(0.01), EModification(0.1), DeadZone(1e-3)
     options = {"t1": 5, "metrics": {"end": ac.metrics.final("w")}, "rtol": 1e-9}

@@ -27,7 +27,7 @@ def pendulum_box(samples):
     return ac.Box(angle=(-np.pi, np.pi), rate=(-10, 10), samples=samples, sampling="sobol")
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_pendulum_rests_or_rotates_with_the_shares_of_bstab(tmp_path):
     torques, published = [0.11, 0.16, 0.31, 0.5, 0.71], [1, 0.483, 0.2756, 0.152, 0.0653]
     loop = ac.ClosedLoop(Pendulum())
@@ -153,7 +153,7 @@ def test_sampled_loop_with_a_step_keeps_the_side_it_was_on():
     ],
     ids=["no damping", "continuum", "too slow", "chaos"],
 )
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_what_does_not_attract_or_repeat_stays_unresolved(field, states, t1):
     box = ac.Box({f"x{k + 1}": (-2, 2) for k in range(states)}, samples=300)
     found = ac.basins(autonomous(field, states), box, t1=t1)
@@ -189,7 +189,7 @@ def test_two_wells_are_told_apart_whatever_their_size(gap, centre, unit, far):
     assert len({line.split()[-2] for line in repr(ac.summary(found)).splitlines()[-2:]}) == 2
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_given_tolerance_is_absolute():
     grid = ac.Grid(x=np.linspace(-2e-5, 2e-5, 8))
     found = ac.basins(ac.ClosedLoop(Wells(1e-5, 0, 1e-5)), grid, t1=120, tolerance=0.01)
@@ -212,6 +212,7 @@ def test_a_tiny_cycle_is_no_equilibrium_even_from_afar():
     np.testing.assert_allclose(found["maximum"], 1e-6, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_an_angle_is_found_beside_a_state_in_tiny_units():
     def field(x):
         return jnp.array([1e9 * x[1], -0.5 * x[1] - 1e-9 * jnp.sin(x[0])])

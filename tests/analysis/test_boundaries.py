@@ -24,7 +24,7 @@ class Ellipsoid(ac.Plant):
         return (jnp.sum((self.shape @ (x - self.centre)) ** 2) - 1) * (x - self.centre)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_saturated_feedback_first_fails_at_distance_one():
     loop = ac.ClosedLoop(Lag(pole=-1), ac.controllers.StateFeedback([[3]], limit=1))
     nearest = ac.nearest_failure(loop, t1=30)
@@ -71,6 +71,7 @@ def test_kicks_that_the_model_rounds_away_are_no_failures():
     assert ac.nearest_failure(loop, t1=60).distance == pytest.approx(2, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_the_search_ends_where_nothing_fails_and_where_everything_does():
     assert ac.nearest_failure(ac.ClosedLoop(Lag()), t1=30).distance == np.inf
     assert ac.nearest_failure(ac.ClosedLoop(Lag(-0.1)), t1=30).distance < 1e-20
@@ -82,7 +83,7 @@ def test_the_search_ends_where_nothing_fails_and_where_everything_does():
 
 @settings(max_examples=3)
 @given(st.integers(0, 2**32))
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_nearest_failure_is_the_shortest_axis_of_an_ellipsoid(seed):
     random = np.random.default_rng(seed)
     shape, centre = random.normal(size=(5, 5)), random.normal(size=5)

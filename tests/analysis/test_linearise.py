@@ -85,6 +85,7 @@ def test_time_is_held_where_asked():
     assert [ac.linearise(loop, t=t).x.item() for t in (0, 5)] == pytest.approx([0, 2])
 
 
+@pytest.mark.slow
 def test_a_slow_learner_is_unstable_at_first_and_stable_once_it_has_learnt(chain):
     loop = chain.with_parameters({"controller.eta": 0.5})
     first = ac.linearise(loop)

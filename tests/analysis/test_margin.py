@@ -38,7 +38,7 @@ class Pitchfork(ac.Plant):
         return (self.knob - 1) * x - jnp.power(x, 3)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_delay_margin_agrees_with_python_control():
     plant, lead, h = control.tf(4, [1, 2, 1, 0]), control.tf([0.5, 0.2], [0.2, 1]), 0.02
     lead = lead.sample(h, "tustin")

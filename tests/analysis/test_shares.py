@@ -58,6 +58,7 @@ def test_ball_is_uniform(dimension, sampling):
 
 
 @both_samplings
+@pytest.mark.slow
 def test_interval_covers_the_van_der_pol_share_95_times_in_100(sampling):
     boxes = (square(samples=512, seed=seed, sampling=sampling) for seed in range(200))
     found = [ac.converged_share(VAN_DER_POL, box, t1=60) for box in boxes]

@@ -79,6 +79,7 @@ def test_help_and_list_import_no_jax():
     subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
 
 
+@pytest.mark.slow
 def test_a_map_imports_nothing_heavy_that_it_does_not_use(tmp_path):
     script = (
         "import sys; from adaptivectl.cli import main\n"
@@ -115,7 +116,7 @@ def test_a_rerun_keeps_the_earlier_result(cli):
     assert ac.load("results/own-roa.nc").attrs["t1"] == 40
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_simulate_and_compare(cli):
     measured = ["--set", 'metrics.size={type="ise"}', "--set", "controller.gain=[[2]]"]
     run = survives(cli("simulate", "own.toml", *measured, "--json"))
@@ -126,6 +127,7 @@ def test_simulate_and_compare(cli):
     assert "[bold]soft" in table
 
 
+@pytest.mark.slow
 def test_tune_writes_a_study_that_other_verbs_run(cli):
     survives(cli("tune", "own.toml", "--json"))
     gain = ac.load_study("results/own-tune.toml").loop.controller.gain
@@ -144,7 +146,7 @@ def test_margin_finds_where_the_gain_is_too_low(cli):
     assert "none found" in cli(*search, "--set", "between=[5, 4]", code=4)["notes"][0]
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_the_other_ways_to_map(cli):
     limited = ["own.toml", "--set", "controller.limit=1", "--json"]  # so that |x| < 1 converges
     grid = ["--set", 'starts={type="Grid", x={type="linspace", start=-2, stop=2, num=40}}']

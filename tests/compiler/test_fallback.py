@@ -39,6 +39,7 @@ def test_a_failure_at_any_stage_of_compiling_falls_back(stage, monkeypatch):
         natively(jnp.sqrt, np.ones((1, 1)))
 
 
+@pytest.mark.slow
 def test_a_sweep_goes_on_through_xla_and_says_why(monkeypatch):
     monkeypatch.setitem(_rules.RULES, "cbrt", lambda graph, x: x.no_such_thing)
     result = growth_of(lambda x: jnp.cbrt(4 * x))

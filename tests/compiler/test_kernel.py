@@ -169,7 +169,7 @@ def programs(draw):
 
 @settings(max_examples=15)
 @given(programs())
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_random_composition_gives_what_xla_gives(program):
     assert_same_as_xla(program, ROWS)
 
@@ -359,7 +359,7 @@ MOVES = st.tuples(
 
 @settings(max_examples=20)
 @given(st.tuples(MOVES, MOVES, MOVES))
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_state_is_replaced_in_place_only_after_it_has_been_read(moves):
     iteration = Shuffle(moves)
 

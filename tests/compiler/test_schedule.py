@@ -76,7 +76,7 @@ class Tangle(eqx.Module):
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_nested_branches_and_calls_give_what_xla_gives(seed, monkeypatch):
     iteration = Tangle(seed, jnp.array(0.3))
     rows = np.sort(np.random.default_rng(seed).normal(size=(90, (2, 4, 20)[seed % 3])), axis=0)

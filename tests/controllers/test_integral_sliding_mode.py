@@ -38,6 +38,7 @@ def test_with_a_true_model_the_error_obeys_the_designed_equation():
     assert found["e"].item() == pytest.approx(expected[1], rel=1e-7)
 
 
+@pytest.mark.slow
 def test_the_networks_learn_a_plant_that_differs_from_the_model():
     def error(networks):
         law = IntegralSlidingMode(Arm(), networks)

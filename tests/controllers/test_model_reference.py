@@ -80,6 +80,7 @@ def test_rohrs_loop_is_unstable_below_a_gain_of_17_03():
 
 
 @pytest.mark.parametrize("remedy", [SigmaModification(0.2), Projection(-5, 5)], ids=type)
+@pytest.mark.slow
 def test_leakage_or_projection_bounds_rohrs_loop(remedy):
     metrics = {"gain": ac.metrics.peak("feedback"), "size": ac.metrics.peak("y")}
     table = ac.sweep(rohrs(remedy), t1=500, metrics=metrics)
@@ -87,7 +88,7 @@ def test_leakage_or_projection_bounds_rohrs_loop(remedy):
     assert table["size"].item() < 3
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_wing_rock_lyapunov_function_never_rises():
     law = DirectMRAC(
         **ROLL,

@@ -30,7 +30,7 @@ assert {device for array in jax.live_arrays() for device in array.devices()} == 
 """
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_batch_on_the_cpu_leaves_the_default_device_alone():
     two_devices = os.environ | {"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"}
     subprocess.run([sys.executable, "-c", PROGRAM], env=two_devices, check=True)

@@ -136,7 +136,7 @@ class Decays(ac.Controller):
         return ac.Action(state.mean()[None], -self.rates * state)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_long_state_runs_through_xla_one_row_at_a_time():
     rates, starts = np.linspace(2, 5, 600), np.linspace(-1, 1, 300)
     loop, end = ac.ClosedLoop(Lag(), Decays(rates)), ac.metrics.final("x")
@@ -149,7 +149,7 @@ def test_a_long_state_runs_through_xla_one_row_at_a_time():
     assert slopes["x"] == pytest.approx(np.exp(-2), rel=1e-6)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_large_dense_matrix_is_left_to_xla_and_a_sparse_one_is_not():
     def run(matrix):
         loop = autonomous(lambda x: -(matrix @ jnp.tile(x, 120)).mean()[None])

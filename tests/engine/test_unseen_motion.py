@@ -39,6 +39,7 @@ def test_an_oscillation_that_has_died_away_grows_again(options):
     assert found["late_error"][2] == pytest.approx(7 * np.sqrt(2))
 
 
+@pytest.mark.slow
 def test_a_stiff_loop_turns_unstable_after_an_underflow():
     pole = ac.waveforms.Step(50.0, time=500.0, before=-1.0)
     loop = unforced(lambda t, x: [pole(t)[0] * x[0] + x[1], -1e5 * (x[1] + 2 * x[0])], 2)
@@ -46,6 +47,7 @@ def test_a_stiff_loop_turns_unstable_after_an_underflow():
     assert (found["outcome"].item(), found.attrs["stiff_runs"]) == (Outcome.DIVERGED, 1)
 
 
+@pytest.mark.slow
 def test_a_fast_mode_that_drifts_unstable_is_seen_beneath_a_slow_one():
     def field(t, x):
         damping = 2e3 * (50 - t) / 50
@@ -146,6 +148,7 @@ class Pulsed(ac.Plant):
         ("window", True, "xla"),
     ],
 )
+@pytest.mark.slow
 def test_a_short_pulse_is_seen(shape, in_time, engine):
     bounds = {"plant.centre": (100, 900), "impulse": (0, 1)}
     starts = ac.Box(bounds, samples=16).rows(0, 16)
@@ -177,6 +180,7 @@ def test_a_narrow_limit_is_seen():
     assert ac.sweep(ac.ClosedLoop(Fenced()), [1], t1=10)["reason"].item() == Reason.LIMIT
 
 
+@pytest.mark.slow
 def test_a_measure_agrees_with_the_samples():
     loop = ac.ClosedLoop(Lag(), disturbance=lambda t: jnp.exp(-(((t - 61.7) / 1e-3) ** 2)))
     run = ac.simulate(loop, [0], t1=100, ts=np.linspace(61.69, 61.72, 3001))

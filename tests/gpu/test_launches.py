@@ -125,6 +125,7 @@ def test_what_needs_xla_names_the_install_command():
         ac.sweep(autonomous(lambda x: -jax.lax.lgamma(x + 3)), t1=1, device="gpu")
 
 
+@pytest.mark.slow
 def test_code_that_is_forgotten_is_unloaded():
     with stand_in() as driver:
         sweep([0.5])

@@ -49,6 +49,7 @@ def kernels_of(loop, **options):
         return [ptx for ptx in driver.sources if b".entry run(" in ptx]
 
 
+@pytest.mark.slow
 def test_float32_code_has_no_float64_in_it():
     study = ac.load_study("cart-pendulum")
     (single,), (double,) = (kernels_of(study.loop, precision=p) for p in ("float32", "float64"))
@@ -63,6 +64,7 @@ def assembled(ptx, card, folder):
 
 
 @pytest.mark.skipif(not shutil.which("ptxas"), reason="needs NVIDIA's assembler")
+@pytest.mark.slow
 def test_the_chain_assembles_for_every_card_with_no_spills(chain, tmp_path):
     kernels = [*kernels_of(chain, escape=50), object_code(FILL, GPU), object_code(COUNT, GPU)]
     for card in CARDS:

@@ -28,6 +28,7 @@ def assert_same_runs(cpu, gpu, names, rtol):
         xr.testing.assert_allclose(cpu[name], gpu[name], rtol=rtol, atol=0)
 
 
+@pytest.mark.slow
 def test_a_map_has_the_same_labels_and_metrics(gpu, chain):
     grid, over = ac.Grid(x1=AXIS, x2=AXIS[:17]), {"controller.eta": [2, 10]}
     cpu, found = on_both(ac.sweep, chain, grid, t1=60, escape=50, over=over, metrics=EFFORT)
@@ -68,6 +69,7 @@ def test_the_gpu_makes_the_hosts_own_starts(gpu, precision):
         np.testing.assert_array_equal(found.reshape(3, -1), np.tile(expected, (3, 1)))
 
 
+@pytest.mark.slow
 def test_a_stiff_loop_is_run_again_and_counted(gpu):
     loop = autonomous(lambda x: jnp.array([-x[0] + x[0] ** 3, -1e7 * (x[1] - x[0])]), 2)
     box = ac.Box(x1=(-0.9, 0.9), x2=(-1, 1), samples=300)
@@ -83,6 +85,7 @@ def test_a_sampled_loop_with_noise_and_a_delay(gpu):
     assert_same_runs(*on_both(ac.sweep, loop, AXIS, t1=5, metrics=EFFORT), EFFORT, 1e-9)
 
 
+@pytest.mark.slow
 def test_a_gradient_is_exact_and_tuning_finds_the_optimum(gpu):
     loop = ac.ClosedLoop(Lag(pole=0.0), ac.controllers.StateFeedback([[3.0]]))
     options = {"t1": 30, "cost": ac.metrics.ise() + ac.metrics.ise("u"), "wrt": "controller.gain"}
@@ -93,6 +96,7 @@ def test_a_gradient_is_exact_and_tuning_finds_the_optimum(gpu):
     assert tuned.loop.controller.gain == pytest.approx(1, rel=1e-2)
 
 
+@pytest.mark.slow
 def test_shares_basins_and_streams(gpu, tmp_path):
     loop, box = ac.ClosedLoop(Cubic()), ac.Box(x=(-2, 2), samples=3000, sampling="sobol")
     xr.testing.assert_equal(*on_both(ac.converged_share, loop, box, t1=30))

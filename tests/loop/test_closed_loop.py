@@ -28,7 +28,7 @@ def test_a_users_adaptive_law_reaches_its_known_gain():
     np.testing.assert_allclose(table["learnt"][:, 0], 1 + np.sqrt([4 + 9, 16 + 9]), rtol=1e-6)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_network_in_a_law_has_paths_and_runs_natively():
     class Neural(ac.Controller):
         network: eqx.nn.MLP
@@ -43,6 +43,7 @@ def test_a_network_in_a_law_has_paths_and_runs_natively():
     np.testing.assert_allclose(table["end"].squeeze(), run.x[-1], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_controller_sees_only_the_outputs():
     class SpeedSensor(SecondOrder):
         output_names = ("speed",)
@@ -56,7 +57,7 @@ def test_the_controller_sees_only_the_outputs():
     )
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_reference_and_target_define_the_error(chain):
     tracking = ac.ClosedLoop(
         chain.plant, chain.controller, reference=ac.waveforms.Step(0.5, time=1)

@@ -50,7 +50,7 @@ def test_delayed_integrator_is_stable_below_half_pi():
 
 
 @pytest.mark.parametrize("delay", [None, 0, 0.03, 0.2, 0.27])
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_sampled_linear_loop_equals_the_exact_discretisation(delay):
     period, gain = 0.1, np.array([[2.0, 0.7]])
     plant = control.ss([[0, 1], [-1, -0.6]], [[0], [1]], np.eye(2), 0)
@@ -82,7 +82,7 @@ def test_sampled_chain_approaches_the_continuous_one_at_first_order(chain):
     np.testing.assert_allclose(errors[:-1] / errors[1:], 2, rtol=0.02)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_noise_is_the_same_whatever_the_batch_or_engine(chain, engine):
     loop = chain.with_parameters({"hardware.sample_time": 0.01, "hardware.noise": 0.01})
     starts = np.random.default_rng(0).uniform(-0.3, 0.3, (70, 3))
@@ -98,7 +98,7 @@ def test_noise_is_the_same_whatever_the_batch_or_engine(chain, engine):
     assert (reseeded["end"] != batch["end"]).all()
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_noise_is_white_and_gaussian():
     hardware = Hardware(sample_time=1, noise=[1, 2, 3], bias=5)
     loop = ac.ClosedLoop(ac.plants.IntegratorChain(3), hardware=hardware)
@@ -108,6 +108,7 @@ def test_noise_is_white_and_gaussian():
     np.testing.assert_allclose(correlation, np.eye(6), atol=0.06)
 
 
+@pytest.mark.slow
 def test_quantisation():
     loop = driven(1.0, sample_time=0.1, quantisation=0.25)
     run = ac.simulate(loop, t1=1, ts=np.linspace(0, 1, 11))
@@ -128,7 +129,7 @@ def test_quantisation():
     ],
     ids=str,
 )
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_actuator_delivers_the_known_area(hardware, area):
     end = ac.sweep(driven(2.0, **hardware), t1=4, metrics=END, rtol=1e-9)["end"].item()
     assert end == pytest.approx(area, abs=1e-6)
@@ -176,7 +177,7 @@ def test_bad_hardware_is_refused(hardware, message):
         driven(1.0, **hardware)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_noise_on_a_single_output_of_several_states():
     class Positioned(SecondOrder):
         output_names = ("position",)

@@ -53,6 +53,7 @@ def test_metrics_of_a_decay_match_their_closed_forms(integrator):
     np.testing.assert_allclose([table[k].item() for k in metrics], [v for _, v in pairs], rtol=2e-5)
 
 
+@pytest.mark.slow
 def test_peaks_and_times_do_not_depend_on_steps_or_saved_times():
     metrics = {
         "peak": m.peak("speed"),

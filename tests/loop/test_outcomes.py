@@ -121,6 +121,7 @@ def test_a_singularity_that_stays_bounded_has_failed():
     assert found["outcome"].item() == Outcome.FAILED
 
 
+@pytest.mark.slow
 def test_a_small_start_may_burst_and_converge(chain):
     slow = chain.with_parameters({"controller.eta": 0.5})
     run = ac.simulate(slow, [1e-5, 0, 0], t1=400)

@@ -106,6 +106,7 @@ def test_every_kind_of_edit_is_seen(kind, kept_caches):
     assert revision(loop) != before
 
 
+@pytest.mark.slow
 def test_other_processes_agree_and_see_through_jaxs_own_caches():
     code = f"""
         import sys, adaptivectl
@@ -300,6 +301,7 @@ def test_noise_that_would_become_a_constant_is_refused(draw):
         ac.sweep(ac.ClosedLoop(Lag()), t1=1, metrics={"cost": noisy})
 
 
+@pytest.mark.slow
 def test_a_function_may_close_over_a_callers_tracer():
     def end(push):
         return ac.simulate(ac.ClosedLoop(Lag(), disturbance=lambda t: push), t1=30).x[-1, 0]

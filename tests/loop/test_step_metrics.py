@@ -66,6 +66,7 @@ def test_an_unannounced_step_and_a_step_of_the_disturbance():
     assert_agrees(ac.sweep(pushed, t1=45, metrics=wanted), step_info(1 / (S**2 + 0.6 * S + 1)))
 
 
+@pytest.mark.slow
 def test_each_output_answers_its_own_step_and_a_window_counts_from_its_beginning():
     plant = ac.plants.StateSpace(-np.eye(2), np.eye(2))
     steps = w.Step([1, 0], time=1) + w.Step([0, 1], time=5) + w.Step([1, 0], time=20)

@@ -63,6 +63,7 @@ def test_c_from_poles():
         (lambda: neuron_loop([0.1], Lag(pole=-3)), 3),
     ],
 )
+@pytest.mark.slow
 def test_smallest_learning_rate(loop, expected):
     assert smallest_learning_rate(loop()) == pytest.approx(expected, abs=1e-7)
 

@@ -43,7 +43,7 @@ def output_at(loop, t1):
     ],
     ids=["continuous", "static", "discrete law", "discrete", "negative and zero", "unstable"],
 )
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_step_response_equals_python_controls(plant, controller):
     loop = joined(plant, controller)
     if plant.isctime(strict=True) and controller.isdtime(strict=True):

@@ -74,7 +74,7 @@ def test_scattered_starts_are_points(chain):
         ac.plots.region_map(result, x="x9")
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_trajectory_has_units_and_its_reference(run):
     ax = ac.plots.trajectory(run).axes[0]
     assert ax.get_ylabel() == "s (m)"

@@ -68,7 +68,7 @@ def test_share_curve_draws_the_share_and_its_band():
     assert len(ac.plots.share_curve(curve.isel({"controller.limit": 0})).axes[0].lines) == 1
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_basin_map_and_shares_from_a_file(found, tmp_path):
     found = ac.load(ac.save(found, tmp_path / "basins.nc"))
     figure = ac.plots.basin_map(found)
@@ -81,7 +81,7 @@ def test_basin_map_and_shares_from_a_file(found, tmp_path):
     assert len(ac.plots.slices(found).axes) == 3
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_phase_portrait_follows_the_flow():
     loop = ac.ClosedLoop(ReversedVanDerPol())
     (ax,) = ac.plots.phase_portrait(loop, [[1, 0.5], [3, 0]], t1=30, x="x2").axes

@@ -34,6 +34,7 @@ def test_a_metric_that_would_replace_something_is_refused(name):
         ac.sweep(ac.ClosedLoop(Lag()), t1=1, metrics={name: ac.metrics.ise()})
 
 
+@pytest.mark.slow
 def test_a_state_may_have_any_name_in_a_result(tmp_path):
     names = ("steps", "outcome", "t", "t1", "arm.angle", "dx/dt", "attractor")
     loop = ac.ClosedLoop(decaying(*names))
@@ -52,6 +53,7 @@ def test_a_state_may_have_any_name_in_a_result(tmp_path):
     assert (run.t[-1], run["steps"][0]) == (20, result["start_steps"][5])
 
 
+@pytest.mark.slow
 def test_a_comparison_measures_the_input_whatever_the_states_are_called():
     loop = ac.ClosedLoop(decaying("controller", "input", input_names=("u",)))
     laws = {"sum": ac.controllers.StateFeedback([[1, 1]])}
@@ -69,6 +71,7 @@ class Remembering(ac.Controller):
         return ac.Action(-x, {"error": 0.0, "x": 0.0}, {self.signal: x})
 
 
+@pytest.mark.slow
 def test_a_controllers_state_never_hides_another_name():
     run = ac.simulate(ac.ClosedLoop(Lag(), Remembering()), [1], t1=20)
     assert run.outcome == ac.Outcome.CONVERGED

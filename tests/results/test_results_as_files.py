@@ -140,7 +140,7 @@ def test_csv_has_a_row_for_each_run_and_no_formula(swept, tmp_path):
     assert back.columns["x"].tolist() == [1, 2, 3] * 3
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_compare_runs_each_controller_on_the_same_plant(tmp_path):
     laws = {f"={gain}": ac.controllers.StateFeedback([[gain]]) for gain in (1.0, 3.0)}
     metrics = {"error": ac.metrics.ise("error")}

@@ -29,6 +29,7 @@ LOOP, COST = ac.ClosedLoop(Charged()), ac.metrics.ise("charge")
 
 
 @pytest.mark.parametrize("capacity", [1.0, 1e6])
+@pytest.mark.slow
 def test_sweeps_streams_and_replay_follow_it(capacity, tmp_path):
     loop, volts = ac.ClosedLoop(Charged(capacity=capacity)), np.array([1.0, 3.0])
     options = {"t1": 30, "metrics": {"cost": COST}}

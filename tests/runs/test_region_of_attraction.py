@@ -218,6 +218,7 @@ def test_new_gain_grid_or_tolerance_compiles_nothing(chain, engine, monkeypatch)
     assert [event for event in compiled if "trace" not in event] == []
 
 
+@pytest.mark.slow
 def test_a_model_the_compiler_cannot_take_runs_through_xla():
     loop = autonomous(lambda x: -x * jnp.exp(jax.lax.lgamma(2 + x**2)))
     roa = ac.region_of_attraction(loop, [[1.0]], t1=20)
@@ -237,7 +238,7 @@ def test_a_model_the_compiler_cannot_take_runs_through_xla():
     ],
     ids=lambda value: value if isinstance(value, str) else type(value).__name__,
 )
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_other_solvers(solver, path):
     metrics = {"end": ac.metrics.final("x")}
     table = ac.sweep(ac.ClosedLoop(Lag()), [[1.0]], t1=9, metrics=metrics, solver=solver)

@@ -19,18 +19,20 @@ def table():
     return ac.sweep(NOISY, starts, t1=5, over=over, metrics=METRICS)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_run_comes_back_with_its_parameters_start_and_noise(table, tmp_path):
     loaded = ac.load(ac.save(table, tmp_path / "table.nc"))
     point = loaded.isel({"start": 7, "controller.c": 1}).sel({"hardware.delay": 0.33})
     assert float(ac.replay(NOISY, point).x[-1, 0]) == pytest.approx(point["end"].item(), abs=1e-7)
 
 
+@pytest.mark.slow
 def test_the_worst_run_is_the_one_with_the_largest_metric(table):
     peak = np.abs(ac.replay(NOISY, table, worst="peak").x).max()
     assert float(peak) == pytest.approx(table["peak"].max().item(), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_run_that_diverged_is_worse_than_any_that_did_not():
     loop, starts = ac.ClosedLoop(Lag()), ac.Grid({"plant.pole": [1, -3, -2, -0.1]}, x=[1, 2])
     table = ac.sweep(loop, starts, t1=5, metrics=METRICS, escape=50, solver=diffrax.Dopri5())

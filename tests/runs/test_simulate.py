@@ -10,6 +10,7 @@ import adaptivectl as ac
 X0 = jnp.array([0.4, -0.2, 0.1])
 
 
+@pytest.mark.slow
 def test_run_matches_the_scipy_reference(chain):
     run = ac.simulate(chain, X0, t1=5, ts=[0, 2, 5], rtol=1e-10, atol=1e-12)
     np.testing.assert_allclose(run.x[-1], [-0.013232742, 0.008649222, 0.006382280], atol=1e-7)
@@ -32,12 +33,14 @@ def test_jit_and_vmap_agree_with_single_runs(chain):
     np.testing.assert_allclose(effort(runs)[1], effort(single), rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_states_can_be_set_by_name(chain):
     run = ac.simulate(chain, {"x2": 0.5, "w4": 0.25}, t1=1)
     np.testing.assert_array_equal(run.x[0], [0, 0.5, 0])
     assert run.u[0, 0] == pytest.approx(np.tanh(0.25))
 
 
+@pytest.mark.slow
 def test_a_run_that_ends_early_is_labelled_and_padded_with_nan():
     run = ac.simulate(ac.ClosedLoop(Cubic()), 2.0, t1=1)
     assert run.outcome == ac.Outcome.DIVERGED
@@ -46,6 +49,7 @@ def test_a_run_that_ends_early_is_labelled_and_padded_with_nan():
     assert np.isnan(ac.metrics.ise("x")(run))
 
 
+@pytest.mark.slow
 def test_chattering_names_its_remedies():
     run = ac.simulate(autonomous(lambda x: -jnp.sign(x)), 1.0, t1=10)
     assert "sample time" in repr(run)

@@ -142,6 +142,7 @@ def test_a_changed_run_is_refused(finished, change, named):
     assert files(finished[0]) == before
 
 
+@pytest.mark.slow
 def test_edited_code_is_refused_wherever_the_edit_is(tmp_path):
     table, outside = np.ones(1000), {"gain": 1.0}
 
@@ -203,7 +204,7 @@ def python(code, **variables):
     return subprocess.Popen(command, env=environment)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_killed_run_resumes_exactly(tmp_path):
     call = "ac.ClosedLoop(ReversedVanDerPol()), ac.Box(x1=(-3, 3), x2=(-3, 3), samples=60_000)"
     with python(f"ac.stream({call}, {str(tmp_path)!r}, t1=60, chunk=300)") as process:

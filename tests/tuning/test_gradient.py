@@ -93,7 +93,7 @@ def test_controller_state_that_depends_on_the_start_and_the_gains():
     assert grads["x"] == pytest.approx(0.125, rel=1e-5)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_peaks_and_times_match_finite_differences():
     loop, metrics = ac.ClosedLoop(SecondOrder()), ac.metrics
     cost = metrics.overshoot("position") + metrics.settling_time("position")
@@ -104,7 +104,7 @@ def test_peaks_and_times_match_finite_differences():
         np.testing.assert_allclose(grads[path], expected, rtol=2e-3)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_disturbance_that_falls_on_a_sample_and_the_wear_of_a_saturating_input():
     feedback, step = ac.controllers.StateFeedback([[2, 0]], limit=0.7), ac.waveforms.Step(1, time=2)
     loop = ac.ClosedLoop(SecondOrder(), feedback, disturbance=step)
@@ -125,7 +125,7 @@ class Runaway(ac.Plant):
 
 
 @pytest.mark.parametrize("mode", ["forward", "reverse"])
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_lost_start_leaves_the_others_unchanged(mode):
     def run(starts, **options):
         loop = ac.ClosedLoop(Runaway())

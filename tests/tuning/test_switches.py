@@ -63,7 +63,7 @@ SIGNS = {
 @pytest.mark.parametrize(
     ("name", "mode"), [*((name, "forward") for name in SIGNS), ("over its size", "reverse")]
 )
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_sign_written_as_a_ratio_is_right_in_any_units(name, mode):
     # The state meets zero at a third of its first distance, and then moves at a third the speed.
     units = np.array([1e-7, 1, 1e7])
@@ -89,6 +89,7 @@ def test_dry_friction_takes_the_same_from_each_swing():
     np.testing.assert_allclose(list(slopes.values()), expected, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_two_jumps_at_once_and_a_peak_on_a_jump_are_refused():
     loop = unforced(lambda t, x: [2 - jnp.sign(x[0]), 2 - jnp.sign(x[1])], 2)
     options = {"t1": 2, "wrt": "start"}
@@ -101,7 +102,7 @@ def test_two_jumps_at_once_and_a_peak_on_a_jump_are_refused():
 
 
 @pytest.mark.parametrize("name", KINKS)
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_kink_is_right(name):
     loop = driven(KINKS[name])
     expected = central_differences(loop, [1, 0], 8, COST, "controller.gain", step=1e-3)
@@ -109,7 +110,7 @@ def test_a_kink_is_right(name):
 
 
 @pytest.mark.parametrize("resolution", [0.1, 1e-6, 1e-12])
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_quantiser_is_refused_however_fine(resolution):
     hardware = ac.Hardware(sample_time=0.05, delay=0.07, quantisation=resolution)
     loop = ac.ClosedLoop(SecondOrder(), ac.controllers.StateFeedback([[1, 1]]), hardware=hardware)
@@ -117,6 +118,7 @@ def test_a_quantiser_is_refused_however_fine(resolution):
         slope(loop, "plant.damping")
 
 
+@pytest.mark.slow
 def test_a_sampled_switch_on_the_controllers_own_state_is_refused():
     class Counter(ac.Controller):
         rate: float = 1.0

@@ -64,7 +64,7 @@ def test_jax_grad_unties_them_too():
     np.testing.assert_allclose(jax.jit(jax.grad(cost))(np.array([2.0, 2.0])), expected, rtol=1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_the_cost_and_other_derivatives_are_those_of_the_loop_as_given():
     # A step that is the least bit later would give this window another start.
     cost = ac.metrics.overshoot("error", final=-0.2).between(2)

@@ -36,7 +36,7 @@ def test_other_derivatives_name_their_remedy(transformation):
         transformation(end)(1.0)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_that_remedy_works():
     curvature = jax.jacfwd(jax.jacfwd(lambda pole: end(pole, forward_mode=True)))
     assert float(curvature(2.0)) == pytest.approx(np.exp(-2), rel=1e-6)

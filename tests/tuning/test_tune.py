@@ -66,6 +66,7 @@ def test_a_limit_that_cannot_be_met_is_reported():
     assert "NOT MET" in repr(tuned)
 
 
+@pytest.mark.slow
 def test_a_settling_limit_is_met_from_a_loop_that_does_not_settle():
     tuned = tune(1.01, limits={"settling": (ac.metrics.settling_time("x"), 2)})
     assert gain_of(tuned) == pytest.approx(1 + np.log(50) / 2, rel=1e-3)
@@ -91,6 +92,7 @@ def test_mean_or_worst_tail_over_uncertain_plants(tail):
     assert tuned.training["cost"].item(1) == pytest.approx(best.fun, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_several_guesses_find_the_deeper_of_two_minima():
     # u / x is minus the gain. This is the user's own cost, with wells near gains of 2 and 4.
     def wells(now):
@@ -189,7 +191,7 @@ class Weak(Lag):
 
 @pytest.mark.parametrize("unit", [1e-9, 1e9])
 @pytest.mark.parametrize(("pole", "gain"), [(1, 0), (1, 1e-12), (-1, 0), (-1, 1e7)])
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_gain_is_tuned_from_zero_or_from_afar_in_any_units(unit, pole, gain):
     loop = ac.ClosedLoop(Weak(pole, unit), ac.controllers.StateFeedback([[gain * unit]]))
     cost = ac.metrics.ise("x") + unit**-2 * ac.metrics.ise("u")
@@ -203,7 +205,7 @@ def test_a_limit_far_from_zero_is_met_closely():
 
 
 @pytest.mark.parametrize("unit", [1e-6, 1e6])
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_trade_off_from_an_unstable_loop_is_the_same_in_any_units(unit):
     def gains(unit):
         loop = ac.ClosedLoop(Weak(-1, unit), ac.controllers.StateFeedback([[-0.5 * unit]]))
@@ -225,6 +227,7 @@ def test_cart_pendulum_halves_its_effort_and_settles_no_later():
     assert tuned.training["settling"].item(1) < tuned.training["settling"].item(0)
 
 
+@pytest.mark.slow
 def test_region_grows_to_its_known_edge():
     class Cubic(Lag):
         def dynamics(self, t, x, u):
@@ -237,7 +240,7 @@ def test_region_grows_to_its_known_edge():
     np.testing.assert_allclose(tuned.table["converged"], [0.25, 0.75], atol=0.03)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_trade_off_follows_the_closed_form_and_everything_plots(tmp_path):
     costs = {"error": ac.metrics.ise("x"), "effort": ac.metrics.ise("u")}
     curve = ac.trade_off(first_order(2.0, pole=0), [1], t1=100, costs=costs, wrt=GAIN, points=3)
