@@ -37,7 +37,7 @@ def _by_setting(result: xr.Dataset) -> xr.Dataset:
     share = counts["converged"] / sum(counts.values())
     columns = {"converged share": share} | counts
     if "flag_meanings" in getattr(result.get("late_trend"), "attrs", {}):
-        trends = result["late_trend"].where(outcome == Outcome.UNDECIDED)
+        trends = result["late_trend"].drop_attrs(deep=False).where(outcome == Outcome.UNDECIDED)
         for code, trend in meanings(result["late_trend"]).items():
             if (count := (trends == code).sum(across)).any():
                 columns[f"undecided and {trend.lower()}"] = count

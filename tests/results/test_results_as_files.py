@@ -99,6 +99,11 @@ def test_a_map_takes_the_colours_of_any_metric(swept):
         ac.plots.region_map(swept, colour="ise")
 
 
+def test_the_summary_says_how_many_runs_are_undecided_and_why():
+    table = ac.summary(ac.sweep(ac.ClosedLoop(Lag()), [1, 2], t1=2))
+    assert table["undecided and falling"].item() == 2
+
+
 def test_the_summary_counts_outcomes_and_takes_medians(swept):
     table = ac.summary(swept)
     assert table.index.tolist() == [-1, 1, 2]
