@@ -40,10 +40,10 @@ def memory():
     ac.sweep(SAMPLED, box(100), t1=10_000)
     print(f"A million samples a run, against a thousand: {peak_megabytes() - before:.0f} MB more")
     harness.use_cores(len(harness.CORES))
-    grid = ac.Grid(x1=np.linspace(-3, 3, 4000), x2=np.linspace(-3, 3, 2500))
+    grid = ac.Grid(x1=np.linspace(-3, 3, 2000), x2=np.linspace(-3, 3, 1000))
     roa, seconds = harness.timed(lambda: ac.region_of_attraction(LOOP, grid, t1=60, escape=50))
     result, peak = roa.nbytes / 2**20, peak_megabytes()
-    print(f"Ten million starts: {seconds:.1f} s, result {result:.0f} MB, peak {peak:.0f} MB\n")
+    print(f"Two million starts: {seconds:.1f} s, result {result:.0f} MB, peak {peak:.0f} MB\n")
     harness.use_cores(1)
 
 

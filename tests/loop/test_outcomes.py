@@ -156,3 +156,9 @@ def test_noise_is_not_taken_for_growth():
     loop = ac.ClosedLoop(Lag(), PID(kp=5), hardware=hardware)
     found = ac.region_of_attraction(loop, np.linspace(1, 2, 200), t1=100)
     assert (found["outcome"] == Outcome.CONVERGED).all()
+
+
+def test_a_weight_that_noise_carries_through_zero_is_no_runaway(chain):
+    noisy = chain.with_parameters({"hardware.sample_time": 0.01, "hardware.noise": 0.01})
+    starts = np.random.default_rng(0).uniform(-0.3, 0.3, (2048, 3))
+    assert not ac.sweep(noisy, starts, t1=20)["reason"].any()

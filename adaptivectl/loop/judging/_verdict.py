@@ -72,7 +72,8 @@ class _Band(NamedTuple):
 
 class Record(NamedTuple):
     """The error was last outside its band at the end of a step, or within `crossing`. `late` is
-    its largest square in the last tenth.
+    its largest square in the last tenth. `peaks` are those of a sampled loop's states, of which
+    the solver sees only the plant's.
     """
 
     last_outside: Array
@@ -82,6 +83,7 @@ class Record(NamedTuple):
     band: _Band
     course: Course
     pace: Pace | None
+    peaks: Array | None
 
 
 class Verdict(NamedTuple):
@@ -107,6 +109,7 @@ class Verdict(NamedTuple):
             abs(scale), _error(self.view(now.t, blurred(state, rounding), held)) - error
         )
         crossing = Crossing.none(now.t, now.t)
+        sampled = self.dynamics.loop.hardware.sample_time is not None
         return Record(
             now.t,
             crossing,
@@ -115,6 +118,7 @@ class Verdict(NamedTuple):
             band,
             frozen(course),
             pace,
+            jnp.zeros_like(course.inner[0]) if sampled else None,
         )
 
     def after(
@@ -164,9 +168,12 @@ class Verdict(NamedTuple):
 
         grown = jax.tree.map(lambda peak, v: greater(abs(v), peak), peaks, reached)
         inner = [self._inner(outline[0], peaks), self._inner(outline[-1], grown)]
+        inner = [_at_least(sizes, record.peaks) for sizes in inner]
         course = record.course.after(step, t1, errors[0], errors[-1], inner, may_jump=may_jump)
         pace = record.pace and record.pace.after(step.t1, greater(hull, record.band.scale))
-        return Record(jnp.where(inside, record.last_outside, step.t1), *found, band, course, pace)
+        outside = jnp.where(inside, record.last_outside, step.t1)
+        highest = None if record.peaks is None else inner[1]
+        return Record(outside, *found, band, course, pace, highest)
 
     def _widened(
         self, band: _Band, errors: list[Array], top: Array, now: Snapshot, blurred: Snapshot
@@ -232,7 +239,7 @@ class Verdict(NamedTuple):
         hardware = self.dynamics.loop.hardware
         noisy = hardware.noise is not None or hardware.quantisation is not None
         growing = clear & course.growing(error, noisy=noisy)
-        inner = self._inner(now, sizes.peak)
+        inner = _at_least(self._inner(now, sizes.peak), record.peaks)
         swelling, runaway = course.inner_growth(
             self._inner(began, jax.tree.map(abs, frozen(first[0]))), inner
         )
@@ -276,6 +283,10 @@ def blurred(state: State, blur: State, seed: int = 0) -> State:
     """`state`, with each number changed by about its `blur`, in a fixed random direction."""
     random = np.random.default_rng(seed)
     return jax.tree.map(lambda v, size: frozen(v) + size * random_shares(random, v), state, blur)
+
+
+def _at_least(sizes: Array, peaks: Array | None) -> Array:
+    return sizes if peaks is None else greater(sizes, peaks)
 
 
 def _blew_up(now: Snapshot, state: State, rate: State) -> Array:
