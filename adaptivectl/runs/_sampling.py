@@ -13,6 +13,7 @@ Sampling = Literal["random", "sobol"]
 # error. Point i belongs to scramble i % SCRAMBLES.
 SCRAMBLES = 16
 _BITS = 32
+_NUMBERS_AT_ONCE = 2**20
 MOST_SOBOL_POINTS = SCRAMBLES * 2 ** (_BITS - 1)
 
 
@@ -23,6 +24,15 @@ def unit_cube(sampling: Sampling, seed: int, dimension: int, first: int, last: i
         return _sobol(seed, dimension, first, last)
     source = np.random.PCG64(seed).advance(first * dimension)  # a double takes one draw
     return np.random.Generator(source).random((last - first, dimension))
+
+
+def cube_range(sampling: Sampling, seed: int, dimension: int, samples: int) -> np.ndarray:
+    """A row with the least value in each column of `unit_cube`, and one with the greatest."""
+    step, ends = _NUMBERS_AT_ONCE // dimension, []
+    for first in range(0, samples, step):
+        cube = unit_cube(sampling, seed, dimension, first, min(first + step, samples))
+        ends += [cube.min(axis=0), cube.max(axis=0)]
+    return np.array([np.min(ends, axis=0), np.max(ends, axis=0)])
 
 
 def cube_formulas(sampling: Sampling, seed: int, dimension: int, samples: int) -> list[Formula]:

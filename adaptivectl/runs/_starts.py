@@ -10,7 +10,8 @@ import numpy as np
 
 from .._errors import InputError, numbers, positive_number, unknown, whole_number
 from ..engine import Formula
-from ._sampling import MOST_SOBOL_POINTS, Sampling, cube_formulas, unit_ball, unit_cube
+from ._distributions import Distribution, checked_side
+from ._sampling import MOST_SOBOL_POINTS, Sampling, cube_formulas, cube_range, unit_ball, unit_cube
 
 _MOST_LISTED = 2**16
 
@@ -117,7 +118,7 @@ class Grid(Starts):
 
 
 class Sampled(Starts):
-    """Points drawn uniformly from a shape, so that shares of them estimate shares of it."""
+    """Points drawn at random from a shape, so that shares of them estimate shares of it."""
 
     def __init__(self, samples: int, seed: int, sampling: Sampling) -> None:
         if sampling not in get_args(Sampling):
@@ -161,6 +162,10 @@ class Box(Sampled):
     `Box({"plant.mass": (0.8, 1.2)}, samples=1000)`. The same `seed` gives the same points, and
     more `samples` only add to them. `sampling` is "random", or "sobol" for points that are
     spread more evenly, and so give a share more precisely.
+
+    A SciPy distribution may take the place of any pair of bounds:
+    `Box({"plant.mass": scipy.stats.norm(1, 0.05)})`. A share is then a probability, and there
+    is no volume.
     """
 
     def __init__(
@@ -174,30 +179,50 @@ class Box(Sampled):
         **named: Any,
     ) -> None:
         super().__init__(samples, seed, sampling)
-        self.bounds = {}
-        for name, given in _named("Box", bounds, named).items():
-            pair = numbers(f"Box's {name}", given)
-            if pair.shape != (2,) or pair[0] > pair[1]:
-                raise InputError(f"Box's {name} is {given!r}. Give (low, high), in that order.")
-            self.bounds[name] = (float(pair[0]), float(pair[1]))
+        given = _named("Box", bounds, named)
+        self.bounds = {name: checked_side(f"Box's {name}", side) for name, side in given.items()}
         self.names = tuple(self.bounds)
+        sides = list(self.bounds.values())
+        self._drawn = {k: side for k, side in enumerate(sides) if isinstance(side, Distribution)}
+        ends = [(0.0, 1.0) if k in self._drawn else side for k, side in enumerate(sides)]
+        self._low, self._high = np.array(ends).T
+
+    @property
+    def varied(self) -> tuple[str, ...]:
+        """The names whose sides have some width."""
+        return tuple(np.compress(self._high > self._low, self.names).tolist())
 
     @property
     def volume(self) -> float:
-        return math.prod(high - low for low, high in self.bounds.values() if high > low)
+        return math.nan if self._drawn else math.prod(filter(None, self._spans()), start=1.0)
+
+    def _spans(self) -> list[float]:
+        return (self._high - self._low).tolist()  # type: ignore[no-any-return]
+
+    def place(self, cube: np.ndarray) -> np.ndarray:
+        """The starts that points of the unit cube stand for."""
+        rows = self._low + (self._high - self._low) * cube
+        for column, distribution in self._drawn.items():
+            rows[:, column] = distribution(cube[:, column])
+        return rows
 
     def rows(self, first: int, last: int) -> np.ndarray:
-        low, high = self.extremes()[:2]
-        cube = unit_cube(self.sampling, self.seed, len(self.names), first, last)
-        return low + (high - low) * cube
+        return self.place(unit_cube(self.sampling, self.seed, len(self.names), first, last))
 
-    def formulas(self) -> list[Formula]:
+    def formulas(self) -> list[Formula] | None:
+        if self._drawn:
+            return super().formulas()
         cube = cube_formulas(self.sampling, self.seed, len(self.names), self.samples)
-        pairs = zip(cube, self.bounds.values(), strict=True)
-        return [formula._replace(low=low, span=high - low) for formula, (low, high) in pairs]
+        sides = zip(cube, self._low.tolist(), self._spans(), strict=True)
+        return [formula._replace(low=low, span=span) for formula, low, span in sides]
 
     def extremes(self) -> np.ndarray:
-        return _corners(*np.array(list(self.bounds.values())).T)
+        if not self._drawn:
+            return _corners(self._low, self._high)
+        # A distribution may have no ends, so it is what was drawn that must suit the loop.
+        return _corners(
+            *self.place(cube_range(self.sampling, self.seed, len(self.names), len(self)))
+        )
 
     def __repr__(self) -> str:
         return f"Box({self.bounds}, {self._settings()})"
