@@ -1,0 +1,1 @@
+"""Whether a design meets its requirements, and what its metrics depend on."""
