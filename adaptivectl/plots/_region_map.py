@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import matplotlib as mpl
@@ -22,6 +22,7 @@ from ._style import (
     evenly_picked,
     is_geometric,
     legend,
+    literal,
     panels,
     setting,
     title,
@@ -31,6 +32,14 @@ _MOST_PANELS = 12
 _MOST_POINTS = 100_000
 # Which outcome stands for several starts: the last of these that any of them had.
 _SEVERITY = ("CONVERGED", "UNDECIDED", "FAILED", "DIVERGED")
+# A run is shaded in the hue of its outcome, from the least value to the greatest.
+_SHADES = {"CONVERGED": SETTLING_SHADES} | {
+    name: mpl.colors.LinearSegmentedColormap.from_list(name, stops)
+    for name, stops in {
+        "UNDECIDED": ["#7A3E00", OUTCOME_COLOURS["UNDECIDED"], "#FFE2A0"],
+        "DIVERGED": ["#707070", OUTCOME_COLOURS["DIVERGED"]],
+    }.items()
+}
 
 # Gives a panel's colours, as RGBA bytes in the shape of its outcomes.
 Paint = Callable[[xr.Dataset], np.ndarray]
@@ -58,23 +67,29 @@ def _worst_of_starts(result: xr.Dataset, colour: str) -> xr.Dataset:
     return xr.Dataset({"outcome": worst.assign_attrs(outcome.attrs), colour: highest})
 
 
-def shading(values: np.ndarray) -> mpl.cm.ScalarMappable:
+def shading(values: np.ndarray, outcome: str = "CONVERGED") -> mpl.cm.ScalarMappable:
     """The highest hundredth, at the region's edge, shares a shade, to leave the rest contrast."""
     values = values[np.isfinite(values)]
     low, high = np.quantile(values, [0, 0.99]) if values.size else (0, 1)
     scale = mpl.colors.Normalize(low, high if high > low else low + (abs(low) or 1))
-    return mpl.cm.ScalarMappable(scale, SETTLING_SHADES)
+    return mpl.cm.ScalarMappable(scale, _SHADES[outcome])
+
+
+def _with_value(result: xr.Dataset, colour: str, outcome: str) -> np.ndarray:
+    codes = {name: code for code, name in meanings(result["outcome"]).items()}
+    return np.isfinite(result[colour].data) & (result["outcome"].data == codes[outcome])  # type: ignore[no-any-return]
 
 
 def colours(
-    panel: xr.Dataset, shade: mpl.cm.ScalarMappable, colour: str = "settling_time"
+    panel: xr.Dataset, shades: Mapping[str, mpl.cm.ScalarMappable], colour: str = "settling_time"
 ) -> np.ndarray:
+    """`shades` holds the shading of each outcome that has one."""
     names, outcome = meanings(panel["outcome"]), panel["outcome"].data
     palette = mpl.colors.to_rgba_array([OUTCOME_COLOURS[names[code]] for code in sorted(names)])
     painted = (palette * 255).round().astype(np.uint8)[outcome]
-    values = panel[colour].data
-    shaded = np.isfinite(values)
-    painted[shaded] = shade.to_rgba(values[shaded], bytes=True)
+    for name, shade in shades.items():
+        runs = _with_value(panel, colour, name)
+        painted[runs] = shade.to_rgba(panel[colour].data[runs], bytes=True)
     return painted
 
 
@@ -162,7 +177,7 @@ def region_map(
 
     **Arguments:** `result`, from `region_of_attraction` or `sweep`; `ax`, an axes for each panel;
     `x` and `y`, the states or parameter paths on the axes; `colour`, a metric or `late_error` to
-    shade by instead, in every run that has a value.
+    shade by instead. Every run with a value is then shaded, in the hue of its outcome.
     """
     if kind_of(result) not in BATCHES:
         raise InputError("result is not a map. Give what region_of_attraction or sweep returned.")
@@ -186,20 +201,23 @@ def region_map(
     figure, axes = panels(
         ax, len(picks), columns=2 if count == 4 else 3, size=(3.2, 3.2), sharex=True, sharey=True
     )
+    values = {name: result[colour].data[_with_value(result, colour, name)] for name in _SHADES}
+    shaded = [name for name in _SHADES if values[name].size] or ["CONVERGED"]
+    shades = {name: shading(values[name], name) for name in shaded}
     if ax is None:
-        figure.set_size_inches(figure.get_size_inches() + np.array([0.9, 0.4]))
+        figure.set_size_inches(figure.get_size_inches() + np.array([0.9 * len(shades), 0.4]))
 
-    shade = shading(result[colour].data)
     for each, pick in zip(axes, picks, strict=True):
         panel = result.isel(pick)
-        draw_panel(each, panel, names, functools.partial(colours, shade=shade, colour=colour))
+        draw_panel(each, panel, names, functools.partial(colours, shades=shades, colour=colour))
         share = f"{100 * float(np.mean(panel['outcome'].data == 0)):.1f}% converged"
         title(each, "\n".join(filter(None, [setting(result, panel, rest), share])))
         if ax is None and not each.get_subplotspec().is_first_col():  # type: ignore[union-attr]
             each.set_ylabel("")
-    colour_bar(
-        shade, axes, "settling time (s)" if colour == "settling_time" else colour, extend="max"
-    )
+    text = "settling time (s)" if colour == "settling_time" else literal(colour)
+    for name in reversed(shaded):  # the first to be drawn is the outermost
+        whose = f", {name.lower()}" * (len(shaded) > 1)
+        colour_bar(shades[name], axes, text + whose, extend="max")
     heading = {"title": ", ".join(notes), "title_fontsize": 8} if notes else {}
     legend(figure if ax is None else axes[-1], outcome_keys(), **heading)
     return figure

@@ -106,3 +106,16 @@ def test_bad_input(found):
     ]:
         with pytest.raises(ac.InputError, match=message):
             call()
+
+
+def test_a_metric_shades_each_run_in_the_hue_of_its_outcome():
+    over = {"plant.pole": np.linspace(0.1, 2, 20)}
+    metrics = {"ise": ac.metrics.ise("x")}
+    swept = ac.sweep(ac.ClosedLoop(Lag()), [1], t1=10, over=over, metrics=metrics)
+    figure = ac.plots.region_map(swept, colour="ise")
+    red, _, blue, _ = pixels(figure.axes[0])[0].T
+    converged = swept["outcome"].values.ravel() == ac.Outcome.CONVERGED
+    assert 0 < converged.sum() < 20
+    assert np.array_equal(blue > red, converged)
+    assert len(np.unique(red[~converged])) > 3
+    assert len(figure.axes) == 3  # a bar for each hue
