@@ -143,18 +143,11 @@ def test_sampled_loop_with_a_step_keeps_the_side_it_was_on():
         (lambda x: jnp.array([x[1], -jnp.sin(x[0])]), 2, 200),
         (lambda x: jnp.array([x[1], -x[1]]), 2, 200),
         (lambda x: jnp.array([x[1], -x[0] - 0.002 * x[1]]), 2, 100),
-        (
-            lambda x: jnp.array(
-                [10 * (x[1] - x[0]), x[0] * (28 - x[2]) - x[1], x[0] * x[1] - 8 / 3 * x[2]]
-            ),
-            3,
-            200,
-        ),
     ],
-    ids=["no damping", "continuum", "too slow", "chaos"],
+    ids=["no damping", "continuum", "too slow"],
 )
 @pytest.mark.thorough
-def test_what_does_not_attract_or_repeat_stays_unresolved(field, states, t1):
+def test_what_does_not_attract_stays_unresolved(field, states, t1):
     box = ac.Box({f"x{k + 1}": (-2, 2) for k in range(states)}, samples=300)
     found = ac.basins(autonomous(field, states), box, t1=t1)
     assert (found.sizes["label"], found["unresolved_share"]) == (0, 1)

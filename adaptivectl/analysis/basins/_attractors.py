@@ -12,13 +12,13 @@ from ...runs._plan import Plan
 from ...runs._starts import Points
 from ...runs._survey import finished, typical
 from ...runs._sweep import Options, Sweep
-from ._orbits import Lap, Outline
+from ._orbits import Lap, Laps, Outline
 from ._shapes import SETTLED, Shapes
 
 # Two runs on one attractor may each be an allowance away from it.
 _SAME = 2
 # A group attracts if most of its nudged copies come back. The nudge is in allowances.
-_COPIES, _MUST_RETURN, _NUDGE = 8, 6, 20
+COPIES, MUST_RETURN, _NUDGE = 8, 6, 20
 # For a narrow basin's sake the test is tried again, with its nudge and its margin both scaled down.
 _SCALES = (1.0, 0.1)
 # In units of a run's last motion: how far it may be from its end when attractors are told apart,
@@ -27,12 +27,13 @@ _SHARP, _LOOSE = 3, 100
 # On a continuum, a round in a thousand passes by luck.
 _ROUNDS = 3
 _PERIODS_AGREE = 0.01
-_GROUPS_AT_ONCE = 2**13
+_GROUPS_AT_ONCE, _ROWS_AT_ONCE = 2**13, 2**12
 
 
 class Attractor(NamedTuple):
     """`runs` are numbered as in the plan, and the first of them is the best settled. A reach
-    within `margin` of `reach` is the same, and `size` is that of the first run.
+    within `margin` of `reach` is the same, and `size` is that of the first run. A cycle
+    has the `crossings` of its `Laps`, and a motion that does not repeat has an `exponent`.
     """
 
     runs: np.ndarray
@@ -42,14 +43,17 @@ class Attractor(NamedTuple):
     reach: np.ndarray
     margin: np.ndarray
     size: np.ndarray
+    crossings: float = 0
+    exponent: float = np.nan
 
 
 class Settled(NamedTuple):
-    """A finished sweep, with the shape of each run and the `Visited` of its whole state."""
+    """A finished sweep, with each run's shape, its `Outline` and the `Visited` of its state."""
 
     sweep: Sweep
     options: Options
     shapes: Shapes
+    outlines: np.ndarray
     visited: np.ndarray
 
 
@@ -148,53 +152,64 @@ def _groups(runs: np.ndarray, shapes: Shapes, allowances: np.ndarray) -> Iterato
             free[near] = False
 
 
+def nudged(
+    settled: Settled, groups: list[np.ndarray], nudges: np.ndarray, *, wide: bool, seed: int
+) -> Points:
+    """Starts for `COPIES` of each group's runs, moved by about its `nudges` in each direction.
+
+    With `wide`, the controller's state is moved too, by a share of its travel.
+    """
+    plan, visited = settled.sweep.plan, settled.visited
+    loop = plan.loop
+    names = states = loop.plant.state_names
+    runs = np.concatenate([g[np.arange(COPIES) * len(g) // COPIES] for g in groups])
+    columns = starts_of(plan, runs)
+    sizes = np.repeat(settled.shapes.view.by_state(nudges), COPIES, axis=0)
+    travel = wide * SETTLED * np.ptp(visited[runs], axis=1)
+    if Dynamics(loop, Dynamics.default_start(loop)).next_break(jnp.zeros(()), None) is None:
+        names = (*states, *loop.controller_state_names)
+        columns |= dict(zip(names, visited[runs, -1].astype(float).T, strict=True))
+        sizes = np.hstack([sizes, travel[:, len(states) :]])
+    else:  # going on from the end would replay a step or a fault, so the start is nudged
+        sizes = np.maximum(sizes, _SCALES[-1] * travel[:, : len(states)])
+
+    # Opposite pairs, so that what attracts from one side only cannot pass.
+    moves = np.random.default_rng(seed).normal(size=(len(runs) // 2, len(names)))
+    moves = sizes * np.stack([moves, -moves], axis=1).reshape(len(runs), -1)
+    return Points(columns | {n: columns[n] + move for n, move in zip(names, moves.T, strict=True)})
+
+
 def _run_nudged(
     settled: Settled, groups: list[Any], test: _Test, seed: int
 ) -> tuple[list[Shapes], np.ndarray]:
     """The shapes of copies of each group's runs, and their laps as (groups, copies, values)."""
-    sweep, options, shapes, visited = settled
-    plan, loop, view = sweep.plan, sweep.plan.loop, shapes.view
-    names = states = loop.plant.state_names
-    runs = np.concatenate([g[np.arange(_COPIES) * len(g) // _COPIES] for g in groups])
-    leaders = np.repeat([group[0] for group in groups], _COPIES)
-    columns = _columns(plan, runs)
-    sizes = test.scale * _NUDGE * view.by_state(test.allowances[leaders])
+    sweep, view = settled.sweep, settled.shapes.view
+    nudges = test.scale * _NUDGE * test.allowances[[group[0] for group in groups]]
     # A sharp test must also fail where the plant's rest moves with the weights, however little.
-    wide = test.sharp * SETTLED * np.ptp(visited[runs], axis=1)
-    if Dynamics(loop, Dynamics.default_start(loop)).next_break(jnp.zeros(()), None) is None:
-        names = (*states, *loop.controller_state_names)
-        columns |= dict(zip(names, visited[runs, -1].astype(float).T, strict=True))
-        sizes = np.hstack([sizes, wide[:, len(states) :]])
-    else:  # going on from the end would replay a step or a fault, so the start is nudged
-        columns = default_states(loop, columns, len(runs)) | columns
-        sizes = np.maximum(sizes, _SCALES[-1] * wide[:, : len(states)])
-
-    # Opposite pairs, so that what attracts from one side only cannot pass.
-    nudges = np.random.default_rng(seed).normal(size=(len(runs) // 2, len(names)))
-    nudges = sizes * np.stack([nudges, -nudges], axis=1).reshape(len(runs), -1)
-    for name, nudge in zip(names, nudges.T, strict=True):
-        columns[name] = columns[name] + nudge
+    starts = nudged(settled, groups, nudges, wide=test.sharp, seed=seed)
     metrics = {"outline": Outline(view), "lap": Lap(view)}
-    options = options | {"progress": None}
-    again = Sweep(Plan(loop, Points(columns), None), sweep.trial.t1, metrics, options)
-    report = again.report(0, len(runs))
+    options = settled.options | {"progress": None}
+    again = Sweep(Plan(sweep.plan.loop, starts, None), sweep.trial.t1, metrics, options)
+    report = again.report(0, len(starts))
     outlines, laps = (report["metrics"][name] for name in metrics)
     outlines[~finished(report, sweep.trial.t1)] = np.nan
     copies = Shapes.of(view, outlines, 0)
-    each = [copies(slice(first, first + _COPIES)) for first in range(0, len(runs), _COPIES)]
-    return each, laps.reshape(len(groups), _COPIES, -1)
+    each = [copies(slice(first, first + COPIES)) for first in range(0, len(starts), COPIES)]
+    return each, laps.reshape(len(groups), COPIES, -1)
 
 
-def _columns(plan: Plan, runs: np.ndarray) -> dict[str, Any]:
-    """The rows of these runs by name, with a name for each element of a swept array."""
+def starts_of(plan: Plan, runs: np.ndarray) -> dict[str, Any]:
+    """These runs' values by name: all the plant's states, and each element of what else varies."""
     distinct, repeats = np.unique(runs, return_inverse=True)
-    rows = np.concatenate([plan.rows(run, run + 1) for run in distinct.tolist()])[repeats]
+    blocks = np.split(distinct, np.flatnonzero(np.diff(distinct // _ROWS_AT_ONCE)) + 1)
+    rows = np.vstack([plan.rows(b[0], b[-1] + 1)[b - b[0]] for b in blocks])[repeats]
     names = [
         column.name + "".join(f"[{k}]" for k in index)
         for column in plan.columns
         for index in np.ndindex(column.shape)
     ]
-    return dict(zip(names, rows.T, strict=True))
+    columns = dict(zip(names, rows.T, strict=True))
+    return default_states(plan.loop, columns, len(runs)) | columns
 
 
 def _confirmed(
@@ -207,21 +222,21 @@ def _confirmed(
         margins = np.maximum(margins, stirred)
     margins = _SAME * margins
     back = (abs(copies.reach - reach).max(1) <= test.scale * margins).all(axis=1)
-    if back.sum() < _MUST_RETURN:
+    if back.sum() < MUST_RETURN:
         return None
     where = reach, margins[back].min(0), shapes.size[group[0]]
     if still or copies.still[back].all():
-        return Attractor(group, "equilibrium", np.nan, np.zeros(laps.shape[1] - 1), *where)
+        return Attractor(group, "equilibrium", np.nan, np.zeros(len(view.angles)), *where)
     laps = laps[back & np.isfinite(laps[:, 0])]
-    if len(laps) < _MUST_RETURN:
+    if len(laps) < MUST_RETURN:
         return None
-    period, *turns = laps[np.argsort(laps[:, 0])[len(laps) // 2]]
-    if np.sum(abs(laps[:, 0] / period - 1) <= _PERIODS_AGREE) < _MUST_RETURN:
+    period, crossings, _, turns = Laps.of(laps[np.argsort(laps[:, 0])[len(laps) // 2]])
+    if np.sum(abs(laps[:, 0] / period - 1) <= _PERIODS_AGREE) < MUST_RETURN:
         return None
     kind = "cycle"
     if view.period is not None:
         kind, period = "periodic response", float(view.period * np.round(period / view.period))
-    return Attractor(group, "rotation" if any(turns) else kind, period, np.array(turns), *where)
+    return Attractor(group, "rotation" if any(turns) else kind, period, turns, *where, crossings)
 
 
 def numbered(found: list[list[Attractor]]) -> list[dict[int, Attractor]]:
@@ -248,6 +263,6 @@ def numbered(found: list[list[Attractor]]) -> list[dict[int, Attractor]]:
 
 
 def _gap(a: Attractor, b: Attractor) -> float:
-    alike = a.kind == b.kind and np.array_equal(a.turns, b.turns)
+    alike = a.kind == b.kind and np.array_equal(a.turns, b.turns, equal_nan=True)
     change = (a.reach - b.reach)[:, : a.size.size] / (a.size + b.size)
     return float(np.linalg.norm(change)) if alike else np.inf

@@ -21,6 +21,7 @@ from ...runs._starts import Sampled
 from ...runs._survey import Visited, finished, kept, survey, typical
 from ...runs._sweep import Options, Sweep, check_fits
 from ..regions._intervals import checked_confidence, interval
+from ._aperiodic import with_aperiodic
 from ._attractors import Attractor, Settled, find_attractors, numbered
 from ._orbits import Outline, View, whole_state
 from ._shapes import Shapes, least_sizes, travel
@@ -30,7 +31,7 @@ _WORKING_BYTES_PER_STATE = 500
 # Orbits are the same to this share of their range, plus the solver's error in units of rtol.
 _SHARE_OF_RANGE, _SOLVER_SLACK = 2e-3, 10
 _OWN_NAMES = {"attractor", "label", "state", "kind", "period", "point", "minimum", "maximum"}
-_OWN_NAMES |= {"turns", "share", "share_low", "share_high"}
+_OWN_NAMES |= {"turns", "lyapunov_exponent", "share", "share_low", "share_high"}
 _OWN_NAMES |= {"unresolved_share", "diverged_share", "failed_share"}
 
 
@@ -57,10 +58,10 @@ def basins(
     """Find the loop's attractors, label each start with the one it reaches, and give the shares.
 
     Attractors are told apart by the plant's motion, so weights may end anywhere: as sharply as
-    the runs have settled, or to within `tolerance` if that is given. One counts only if its motion
-    repeats and nudged runs come back to it. A start that is still on its way at `t1`, or ends on
-    a saddle, a continuum, a torus or in chaos, is unresolved. A state in which the loop is 2 pi
-    periodic is an angle, declared or not.
+    the runs have settled, or to within `tolerance` if that is given. One counts only if nudged
+    runs come back to it. It is an equilibrium, a motion that repeats, a torus or chaos. A start
+    that is still on its way at `t1`, or ends on a saddle or a continuum, is unresolved. A state in
+    which the loop is 2 pi periodic is an angle, declared or not.
 
     **Arguments:**
 
@@ -70,9 +71,10 @@ def basins(
     - `confidence`: that of the intervals, which are given for a `Box` or a `Ball`.
 
     **Returns:** a dataset. For each start: `attractor`, a label or a `NoAttractor`, and `outcome`,
-    `reason` and `late_trend`. Along `label`: `share`, `share_low`, `share_high`, `kind` and
-    `period`, and for each `state`, a `point` on the attractor, its `minimum` and `maximum`, and
-    its `turns` in a period. Then `unresolved_share`, `diverged_share` and `failed_share`.
+    `reason` and `late_trend`. Along `label`: `share`, `share_low`, `share_high`, `kind`, `period`
+    or else the largest `lyapunov_exponent`, and for each `state`, a `point` on the attractor, its
+    `minimum` and `maximum`, and its `turns` in a period. Then `unresolved_share`,
+    `diverged_share` and `failed_share`.
     """
     t1, confidence = positive_number("t1", t1), checked_confidence(confidence)
     if period is not None:
@@ -93,8 +95,9 @@ def basins(
     plan, report = sweep.plan, sweep.report(0, plan.count)
     whole, visited = finished(report, t1), report["metrics"]["visited"]
     with np.errstate(invalid="ignore", over="ignore"):  # a window may be empty, or a run vast
-        shapes = _shapes(plan, view, report["metrics"]["outline"], whole)
-        found = numbered(find_attractors(Settled(sweep, options, shapes, visited), whole))
+        outlines = report["metrics"]["outline"]
+        settled = Settled(sweep, options, _shapes(plan, view, outlines, whole), outlines, visited)
+        found = numbered(with_aperiodic(settled, whole, find_attractors(settled, whole)))
 
     labels = np.full(plan.count, NoAttractor.UNRESOLVED, np.int32)
     labels[report["outcome"] == Outcome.DIVERGED] = NoAttractor.DIVERGED
@@ -173,12 +176,14 @@ def _descriptions(
     plan: Plan, found: list[dict[int, Attractor]], count: int, ends: np.ndarray, view: View
 ) -> dict[str, Any]:
     angles, plain = np.array(view.angles), len(view.angles) - sum(view.angles)
-    kinds, periods = np.full(count, "", object), np.full((len(found), count), np.nan)
+    kinds = np.full(count, "", object)
+    periods, exponents = np.full((2, len(found), count), np.nan)
     point, low, high, turns = np.full((4, len(found), count, len(angles)), np.nan)
     for setting, attractors in enumerate(found):
         for label, attractor in attractors.items():
             at, x = (setting, label), ends[attractor.runs[0], : len(angles)]
             kinds[label], periods[at], turns[at] = attractor.kind, attractor.period, attractor.turns
+            exponents[at] = attractor.exponent
             point[at] = np.where(angles, (x + np.pi) % (2 * np.pi) - np.pi, x)
             along, against = attractor.reach[:, :plain]
             low[at][~angles], high[at][~angles] = -against, along
@@ -186,5 +191,6 @@ def _descriptions(
     return {
         "kind": ("label", kinds.astype(str)),
         "period": (*_by_setting(plan, periods, "label"), {"units": "s"}),
+        "lyapunov_exponent": (*_by_setting(plan, exponents, "label"), {"units": "1/s"}),
         **{name: _by_setting(plan, values, "label", "state") for name, values in by_state.items()},
     }
