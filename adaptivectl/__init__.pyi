@@ -16,6 +16,8 @@ from .analysis.regions._nearest_failure import nearest_failure as nearest_failur
 from .analysis.regions._refinement import refined_region as refined_region
 from .analysis.regions._shares import converged_share as converged_share
 from .analysis.regions._shares import share_of as share_of
+from .analysis.requirements._sensitivity import sensitivity as sensitivity
+from .analysis.requirements._verify import verify as verify
 from .compiler import cache_compiled_code as cache_compiled_code
 from .loop import Action as Action
 from .loop import ClosedLoop as ClosedLoop

@@ -9,3 +9,4 @@ from ._from_papers import smallest_learning_rate as smallest_learning_rate
 from ._margin import Margin as Margin
 from .linear._linearise import Linearisation as Linearisation
 from .regions._nearest_failure import NearestFailure as NearestFailure
+from .requirements._verify import Verification as Verification

@@ -208,6 +208,24 @@ def margin(job: Job) -> None:
         raise typer.Exit(Exit.NOT_ACHIEVED)
 
 
+@_verb("verify wing-rock --set pass_rate=0.99")
+def verify(job: Job) -> None:
+    """Check requirements over uncertain plants. The exit code is 4 unless all pass."""
+    job.read("verify", ac.verify)
+    report = job.run(ac.verify)
+    worst: Any = {} if report else {"worst": lambda: ac.plots.trajectory(report.replay())}
+    _finish(job, *job.save(report), report.message, **worst)
+    if not report:
+        raise typer.Exit(Exit.NOT_ACHIEVED)
+
+
+@_verb("sensitivity wing-rock --set starts.samples=4096")
+def sensitivity(job: Job) -> None:
+    """Rank uncertain parameters and starts by their Sobol indices."""
+    job.read("sensitivity", ac.sensitivity)
+    _finish(job, *job.save(job.run(ac.sensitivity)))
+
+
 @_verb("compare cart-pendulum --format pdf")
 def compare(job: Job) -> None:
     """Run several controllers on one plant, for a table and overlaid plots."""

@@ -10,6 +10,8 @@ from ._metric_curves import metric_curves as metric_curves
 from ._phase_portrait import phase_portrait as phase_portrait
 from ._plot import plot as plot
 from ._region_map import region_map as region_map
+from ._requirements import requirements as requirements
+from ._requirements import sobol_indices as sobol_indices
 from ._responses import overlay as overlay
 from ._responses import trajectory as trajectory
 from ._style import save_figure as save_figure

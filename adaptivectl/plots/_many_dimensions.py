@@ -91,7 +91,7 @@ def slices(
         paint, keys = attractor_colours, attractor_keys(result)
     else:
         shade = shading(np.concatenate([cut["settling_time"].values.ravel() for cut in cuts]))
-        paint, keys = functools.partial(colours, shade=shade), outcome_keys()
+        paint, keys = functools.partial(colours, shades={"CONVERGED": shade}), outcome_keys()
         colour_bar(shade, axes, "settling time (s)", extend="max")
     for each, pair, cut in zip(axes, pairs, cuts, strict=True):
         draw_panel(each, cut, list(pair), paint)

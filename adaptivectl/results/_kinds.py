@@ -8,6 +8,7 @@ import pandas as pd
 import xarray as xr
 
 from ..loop import Outcome
+from ._requirements import requirement_summary, sensitivity_summary
 from ._storage import as_dataset, check_loadable
 from ._tables import (
     as_frame,
@@ -113,6 +114,8 @@ KINDS: dict[str | None, Kind] = {
     "sweep": Kind(_runs, lambda r: _curves(r) if len(measures(r)) > 1 else {"": "region_map"}),
     "margin": Kind(_runs, _curves),
     "basins": Kind(_attractor_summary, lambda _: {"": "basin_map"}),
+    "verification": Kind(requirement_summary, lambda _: {"": "requirements"}),
+    "sensitivity": Kind(sensitivity_summary, lambda _: {"": "sobol_indices"}),
     "shares": Kind(figures=lambda r: {"": "share_curve"} if r["share"].ndim else {}),
     "tuning": Kind(_held_out, lambda _: {"": "tuning_history"}),
     "trade_off": Kind(figures=lambda _: {"": "trade_off"}),

@@ -14,13 +14,14 @@ import numpy as np
 import xarray as xr
 
 from .._errors import InputError, unknown
-from ..loop import ClosedLoop, Outcome, describe, loop_revision
+from ..loop import ClosedLoop, describe, loop_revision
 from ..results._names import coordinate_name, length_name
 from ..results._results import versions
 from ..results._storage import as_dataset
 from ._angles import _declaring
 from ._plan import check_loop, column_for
 from ._simulate import Run, simulate
+from ._worst import worst_runs
 
 _SETTINGS = {"t1", "tolerance", "escape", "rtol", "atol"}
 _REMEDY = "Give the loop that made the result."
@@ -41,7 +42,7 @@ def replay(
     - `loop`: the loop that made the result. One with other parts, numbers or code is refused.
     - `result`: a batched result, narrowed to one run by `sel` or `isel` unless `worst` is given.
     - `worst`: the name of a metric. It picks the run that diverged or failed soonest or, if none
-      did, the one where the metric is undefined or largest.
+      did, the one where the metric is undefined or largest, or furthest past its limit.
     - `ts`: the times to save, as for `simulate`.
     - `solver`: by default, the recorded one with its default settings.
     """
@@ -87,15 +88,13 @@ def _with_angles(loop: ClosedLoop, angles: tuple[str, ...]) -> ClosedLoop:
 
 
 def _worst(result: xr.Dataset, name: str) -> xr.Dataset:
+    name = json.loads(result.attrs.get("requirements", "{}")).get(name, name)
     if name not in result.data_vars:
         raise unknown("metric", name, map(str, result.data_vars))
     runs = result["outcome"]
     if extra := set(result[name].dims) - set(runs.dims):
         raise InputError(f"{name!r} is a vector along {extra}. Name a metric with one number.")
-    ended = runs.isin([Outcome.DIVERGED, Outcome.FAILED])
-    badness = (-result["end_time"]).where(ended) if ended.any() else result[name].fillna(np.inf)
-    position = np.nanargmax(badness.broadcast_like(runs).transpose(*runs.dims).values)
-    return result.isel(dict(zip(runs.dims, np.unravel_index(position, runs.shape), strict=True)))
+    return result.isel(worst_runs(result, name, runs.dims)) if runs.dims else result
 
 
 def _value(point: xr.Dataset, name: str) -> np.ndarray:

@@ -123,11 +123,15 @@ class Sweep:
         recipe = self.recipe and self.recipe.after(first)
         return self.batch.run(last - first, rows, progress, recipe)[0]
 
+    def check_fits(self, besides: int | None = None) -> None:
+        """Refuse a report that does not fit `besides` so many bytes, or else its coordinates."""
+        # Scattered starts become coordinates, by way of one copy.
+        listed = 16 * self.plan.sizes.get("start", 0) * len(self.plan.starts.names)
+        check_fits(self.plan.count, metric_bytes(self.trial), besides=besides or listed)
+
     def run(self) -> xr.Dataset:
         plan = self.plan
-        # Scattered starts become coordinates, by way of one copy.
-        listed = plan.sizes.get("start", 0) * len(plan.starts.names)
-        check_fits(plan.count, metric_bytes(self.trial), besides=16 * listed)
+        self.check_fits()
         report = self.report(0, plan.count)
         return xr.Dataset(variables(report, plan.sizes), plan.coordinates(), self.record())
 

@@ -16,6 +16,8 @@ from ..runs._starts import Grid, Sampled, Starts
 from ..runs._sweep import Sweep
 
 _ROWS_AT_ONCE = 2**20
+# A distribution's description does not tell it from every other.
+_DRAWS_COMPARED = 2**12
 
 
 def fingerprint(sweep: Sweep) -> dict[str, str]:
@@ -55,7 +57,7 @@ def _starts(starts: Starts) -> Iterable[Any]:
     if isinstance(starts, Grid):
         yield from starts.axes.values()
     elif isinstance(starts, Sampled):
-        yield repr(starts)
+        yield from (repr(starts), starts.rows(0, min(len(starts), _DRAWS_COMPARED)))
     else:
         for first in range(0, len(starts), _ROWS_AT_ONCE):
             yield starts.rows(first, min(first + _ROWS_AT_ONCE, len(starts)))

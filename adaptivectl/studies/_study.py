@@ -46,6 +46,8 @@ VERBS = {
     "sweep": ("sweep", "stream"),
     "basins": ("basins",),
     "margin": ("margin",),
+    "verify": ("verify",),
+    "sensitivity": ("sensitivity",),
     "compare": ("compare",),
     "bench": ("bench",),
     "tune": ("tune",),

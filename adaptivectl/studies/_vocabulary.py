@@ -20,7 +20,7 @@ _OTHERS = {
     "adaptivectl.loop.measuring._metric": ("WeightedSum", "Windowed"),
     __name__: ("linspace", "geomspace"),
 }
-_LIBRARIES = ("diffrax", "optax")
+_LIBRARIES = ("diffrax", "optax", "scipy.stats")
 _LONGEST_AXIS = 10**8
 
 
@@ -81,9 +81,10 @@ def named(name: str) -> Any:
         for part in own[2].split("."):
             found = _member(found, part, f"name in {Path(own[1]).name}:")
         return found
+    library, _, member = name.rpartition(".")
+    if library in _LIBRARIES:
+        return _member(importlib.import_module(library), member, f"name in {library}:")
     first, _, member = name.partition(".")
-    if first in _LIBRARIES:
-        return _member(importlib.import_module(first), member, f"name in {first}:")
     homes = known_types()
     if first not in homes:
         advice = f'For a class of your own, write "FILE.py:{first}".'
