@@ -1,0 +1,1 @@
+"""A sampled controller as C, as an FMU, or stepped from Python."""

@@ -1,0 +1,151 @@
+"""Test vectors: what the law read and gave in a simulated run, and how closely a copy must agree."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._errors import InputError, whole_number
+from ..loop import Dynamics, state_scales
+from ..loop._snapshot import named_parts
+from ..runs._simulate import Run, simulate
+from ._law import Law, Readings
+from ._program import Program
+
+_MOST_VECTORS = 100_000
+# Of the plant's scales, by which to move a default start at which the law would do nothing.
+_KICKS = (0.0, 1e-1, 1e-4, 1e-7)
+# The tolerance is `_MARGIN` times the worst of `_TRIALS` replays, in each of which all numbers
+# are off by up to `_ROUNDINGS` roundings.
+_TRIALS, _ROUNDINGS, _MARGIN = 16, 4, 8
+
+
+class Expected(NamedTuple):
+    value: np.ndarray
+    tolerance: np.ndarray
+
+
+class Vectors(NamedTuple):
+    """The first axis is the sample. `state` is the law's after the last, by name.
+
+    `rounding` is how far each command moved when the run's readings were replayed in the law's
+    own precision.
+    """
+
+    run: Run
+    measured: np.ndarray
+    reference: np.ndarray
+    command: Expected
+    state: dict[str, Expected]
+    rounding: np.ndarray
+
+
+def record(program: Program, x0: Any, count: int) -> Vectors:
+    law = program.law
+    if (count := whole_number("vectors", count)) > _MOST_VECTORS:
+        raise InputError(f"vectors is {count:,}, and the limit is {_MOST_VECTORS:,}. Ask for fewer.")
+    for name in set(x0 if isinstance(x0, Mapping) else ()) - set(law.loop.plant.state_names):
+        raise InputError(f"x0 sets {name!r}. The exported law starts itself, so give only {law.loop.plant.state_names}.")
+    run = _lively_run(law, x0, count)
+    if (count := _lasted(run)) < 1:
+        raise InputError(f"The run for the test vectors ended at once. Give another x0.\n{run}")
+    measured, commands = (np.asarray(run.signals[key])[:count] for key in ("measured", "command"))
+    reference = _references(program, count)
+    replayed, last = _replays(law, measured, reference)
+    if not np.isfinite(replayed[0]).all():
+        raise InputError(
+            f"{law.name} overflows in {law.real}, on the readings of a simulated run. Give "
+            'precision="float64", other units or fewer vectors.'
+        )
+
+    def expected(wanted: np.ndarray, spread: np.ndarray, size: Any) -> Expected:
+        limits = np.finfo(law.real)
+        tolerance = _MARGIN * (spread + _ROUNDINGS * limits.eps * size)
+        return Expected(wanted.astype(law.real), np.fmin(tolerance, limits.max).astype(law.real))
+
+    errors, state = _distance(replayed, commands), {}
+    spread = np.maximum.accumulate(errors.max(axis=0))
+    for name in program.state:
+        history = np.asarray(named_parts(run.controller_state)[name])[: count + 1]
+        size = np.abs(history[np.isfinite(history)]).max(initial=0)
+        worst = _distance(last[name], history[-1]).max(axis=0)
+        state[name] = expected(history[-1], worst, size)
+    command = expected(commands, spread, np.abs(commands).max(axis=0))
+    return Vectors(run, measured.astype(law.real), reference.astype(law.real), command, state, errors[0])
+
+
+def _distance(values: Any, wanted: np.ndarray) -> np.ndarray:
+    with np.errstate(invalid="ignore"):
+        return np.where(np.asarray(values) == wanted, 0, np.abs(np.asarray(values) - wanted))
+
+
+def _lasted(run: Run) -> int:
+    """How many samples have a finite command, and a state after them."""
+    return int(np.isfinite(run.signals["command"]).all(axis=1).cumprod().sum()) - 1
+
+
+def _lively_run(law: Law, x0: Any, count: int) -> Run:
+    """A run that is saved between its samples, where what the processor holds is not in doubt."""
+    ts = (np.arange(count + 1) + 0.5) * law.sample_time
+
+    def run(start: Any) -> Run:
+        return simulate(law.loop, start, t1=ts[-1], ts=ts, escape=np.inf)
+
+    if x0 is not None:
+        return run(x0)
+    start, scales = np.asarray(Dynamics.default_start(law.loop)), state_scales(law.loop.plant)
+    kick = np.where(scales > 0, scales, np.where(start != 0, np.abs(start), 1))
+    kick = kick * np.cos(np.arange(start.size))  # unequal, so that swapped readings show
+    best = None
+    for share in _KICKS:
+        tried = run(start + share * kick)
+        lasted = _lasted(tried)
+        lively = np.unique(tried.signals["command"][:lasted], axis=0).shape[0] > 1
+        if lively and lasted == count:
+            return tried
+        if best is None or (lively, lasted) > best[0]:
+            best = (lively, lasted), tried
+    assert best is not None
+    return best[1]
+
+
+def _references(program: Program, count: int) -> np.ndarray:
+    law, reference = program.law, program.law.loop.reference
+    if reference is None or not law.references:
+        return np.zeros((count, 0))
+    orders = range(program.reference.size // law.references)
+
+    def at(number: Any) -> Any:
+        now = law.time(number, law.loop.hardware.sample_time)
+        return jnp.concatenate([reference.derivative(now, order) for order in orders])
+
+    return np.asarray(jax.jit(jax.vmap(at))(np.arange(count, dtype=float)))
+
+
+def _replays(law: Law, measured: np.ndarray, reference: np.ndarray) -> tuple[np.ndarray, Any]:
+    """The commands and the last state of each trial. The first has no errors added."""
+    generator, size = np.random.default_rng(0), _ROUNDINGS * np.finfo(law.real).eps
+    samples = [law.readings(*pair) for pair in zip(measured, reference, strict=True)]
+    readings = jax.tree.map(lambda *values: np.stack(values), *samples)
+
+    def trials(value: np.ndarray) -> np.ndarray:
+        errors = generator.uniform(-size, size, (_TRIALS, *value.shape))
+        errors[0] = 0
+        return (value * (1 + errors)).astype(law.real)
+
+    def replay(parameters: Any, readings: Readings, drifts: Any) -> Any:
+        def sample(state: Any, given: Any) -> Any:
+            number, now, drift = given
+            command, state = law.step(parameters, number, state, now)
+            return jax.tree.map(lambda value: value * drift, state), command
+
+        state = law.start(parameters, jax.tree.map(lambda values: values[0], readings))
+        numbers = np.arange(len(measured), dtype=law.real)
+        state, commands = jax.lax.scan(sample, state, (numbers, readings, drifts))
+        return commands, named_parts(state)
+
+    given = jax.tree.map(trials, (law.parameters, readings, np.ones(len(measured))))
+    with law.in_precision():
+        return jax.device_get(jax.jit(jax.vmap(replay))(*given))
