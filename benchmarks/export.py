@@ -79,7 +79,9 @@ def sizes(folder, source, entries):
 def misra(folder, source):
     options = ["--quiet", "--addon=misra", "--enable=style", "--platform=arm32-wchar_t4"]
     found = run(folder, "cppcheck", *options, "--template={id}", source).stderr.split()
-    rules = collections.Counter(name.removeprefix("misra-c2012-") for name in found)
+    rules = collections.Counter(
+        name.removeprefix("misra-c2012-") for name in found if "misra" in name
+    )
     return rules.total(), ", ".join(f"{rule} ({n})" for rule, n in rules.most_common(4))
 
 
@@ -89,7 +91,16 @@ def on_the_board(folder):
     options = ["-O2", "--specs=rdimon.specs", "-Wl,--section-start=.vectors=0"]
     run(folder, *GCC, *options, *sources, "-lm", "-o", "board.elf")
     quiet = ["-display", "none", "-monitor", "none", "-serial", "none"]
-    done = run(folder, "qemu-system-arm", "-M", "mps2-an386", *quiet, "-semihosting", "-kernel", "board.elf")
+    done = run(
+        folder,
+        "qemu-system-arm",
+        "-M",
+        "mps2-an386",
+        *quiet,
+        "-semihosting",
+        "-kernel",
+        "board.elf",
+    )
     return (done.stdout + done.stderr).strip()
 
 
@@ -110,7 +121,9 @@ def main():
                 (f"CasADi {casadi.__version__}", "peer.c", ["step"]),
             )
         ]
-        versions = (run(folder, tool, "--version").stdout.splitlines()[0] for tool in (GCC[0], "cppcheck"))
+        versions = (
+            run(folder, tool, "--version").stdout.splitlines()[0] for tool in (GCC[0], "cppcheck")
+        )
         print("; ".join(versions), "\n")
         heads = ["Bytes, -Os", "Bytes, -O2", "Linked with libm", "Findings", "Commonest"]
         print_table(["Generator", *heads], rows)

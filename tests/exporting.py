@@ -46,7 +46,9 @@ class Compiled:
     `state` and `parameters` are views of the C's own structs, by member.
     """
 
-    def __init__(self, loop, folder, precision="float64", reference_from="caller", fixed=(), level=0):
+    def __init__(
+        self, loop, folder, precision="float64", reference_from="caller", fixed=(), level=0
+    ):
         self.law = Law(loop, precision, reference_from)
         self.interface = interface = Interface(Program(self.law, fixed), "controller")
         files = Source(interface).files
@@ -74,7 +76,9 @@ class Compiled:
         return self
 
     def step(self, measured, reference=()):
-        return self._call(self.library.advance, measured, reference, self.interface.program.command.size * [0])
+        return self._call(
+            self.library.advance, measured, reference, self.interface.program.command.size * [0]
+        )
 
     @property
     def skipped(self):
@@ -100,7 +104,9 @@ def in_closed_loop(loop, x0, samples, command):
 
 
 def _chain(law, order=2, reference=None, **hardware):
-    return sampled(plants.IntegratorChain(order), law, reference, **hardware), [0.4, -0.2, 0.1][:order]
+    return sampled(plants.IntegratorChain(order), law, reference, **hardware), [0.4, -0.2, 0.1][
+        :order
+    ]
 
 
 def _model_reference(kind, features=None, modifications=()):

@@ -22,7 +22,8 @@ def check_files(interface: Interface, vectors: Vectors) -> dict[str, str]:
             f"{INDENT}                 recorded_{tolerance}, {member.nodes.size}U);\n"
         )
     tables = (
-        f"static const {name}_real recorded_{key}{subscripts(values.shape)} = {initialiser(values)};"
+        f"static const {name}_real recorded_{key}{subscripts(values.shape)} = "
+        f"{initialiser(values)};"
         for key, values in arrays.items()
         if values.size
     )

@@ -11,7 +11,7 @@ from ..loop import parameter_sign
 from ._program import Program
 
 # The members of the state that are not the law's.
-_BOOKKEEPING = ("sample", "skipped", "waiting", "command", "derived", "derived_from")
+_BOOKKEEPING = ("sample", "skipped", "waiting", "command", "derived")
 _SIGNS = {"Positive": "above zero", "NonNegative": "zero or more"}
 
 
@@ -48,7 +48,9 @@ class Interface:
             return [Signal(name, str(plant.units.get(name, ""))) for name in names]
 
         measured = signals(plant.output_names)
-        followed = (measured + signals(f"entry_{k + 1}" for k in range(len(measured), count)))[:count]
+        followed = (measured + signals(f"entry_{k + 1}" for k in range(len(measured), count)))[
+            :count
+        ]
         orders = range(program.reference.size // max(count, 1))
         self.signals = {
             "measured": measured,
@@ -61,7 +63,9 @@ class Interface:
         for path, nodes in program.parameters.items():
             own, sign = path.removeprefix("controller."), parameter_sign(loop, path)
             remark = _SIGNS.get(sign or "", "")
-            self.parameters.append(Member(names.new(own), path, str(units.get(own, "")), nodes, remark))
+            self.parameters.append(
+                Member(names.new(own), path, str(units.get(own, "")), nodes, remark)
+            )
         names = Names(_BOOKKEEPING)
         self.state = [
             Member(names.new(label), label, str(units.get(label, "")), nodes)

@@ -82,7 +82,9 @@ class Law:
     loop's by path; `references`, how many entries of the reference the caller supplies.
     """
 
-    def __init__(self, loop: ClosedLoop, precision: Precision, reference_from: ReferenceSource) -> None:
+    def __init__(
+        self, loop: ClosedLoop, precision: Precision, reference_from: ReferenceSource
+    ) -> None:
         check_loop(loop)
         for name, value, kind in (
             ("precision", precision, Precision),
@@ -91,7 +93,9 @@ class Law:
             if not isinstance(value, str) or value not in get_args(kind):
                 raise unknown(name, value, get_args(kind))
         if loop.controller is None or not loop.plant.input_names:
-            raise InputError("loop has no law to run. Give it a controller, and a plant with inputs.")
+            raise InputError(
+                "loop has no law to run. Give it a controller, and a plant with inputs."
+            )
         if loop.hardware.sample_time is None:
             raise InputError(
                 "hardware.sample_time is not set, and a processor runs a law in samples. Give the "
@@ -161,8 +165,12 @@ class Law:
         values = list(self.parameters.values())
         try:
             with self.in_precision():
-                start, state = jax.make_jaxpr(by_position(self.start), return_shape=True)(values, readings)
-                step = jax.make_jaxpr(by_position(self.step))(values, readings.probe, state, readings)
+                start, state = jax.make_jaxpr(by_position(self.start), return_shape=True)(
+                    values, readings
+                )
+                step = jax.make_jaxpr(by_position(self.step))(
+                    values, readings.probe, state, readings
+                )
         except AttributeError as error:
             if not isinstance(error.obj, _Supplied):
                 raise

@@ -53,7 +53,9 @@ class Program:
             known |= dict(zip(parameters[path].flat, law.parameters[path].flat, strict=True))
         tidying = Tidying(reading.origins, known, law.real)
         self.graph, self.origins = tidying.graph, tidying.origins
-        tidying.copies(flat([*reading.parameters, number, *given, *state, *first, command, *following]))
+        tidying.copies(
+            flat([*reading.parameters, number, *given, *state, *first, command, *following])
+        )
 
         def copy(array: np.ndarray) -> np.ndarray:
             return np.array(tidying.copies(array.flat), object).reshape(array.shape)

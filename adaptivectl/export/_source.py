@@ -52,8 +52,7 @@ class Source:
         for owner, members in (("parameters", interface.parameters), ("state", interface.state)):
             for member in members:
                 self._stored |= places(_member(owner, member), member.nodes)
-        costly = costly_shared(program.results, _WORTH_KEEPING)
-        self._derived = np.array([n for n in costly if n.dtype == self._law.real], object)
+        self._derived = costly_shared(program.results, _WORTH_KEEPING)
         self._sources = np.array(_in_order(inputs_of(self._derived)), object)
         self._first_readings = self._readings(flat(program.first_state.values()))
         self.stack_bytes, self._calls = 0, dict[str, str]()
@@ -82,9 +81,13 @@ class Source:
     def _static(self, name: str, function: Function, purpose: str) -> str:
         arguments = _mentioned(function)
         self._calls[name] = f"{name}({', '.join(arguments)});"
-        return f"{comment(purpose)}\n{self._defined(f'static void {name}', function, arguments, [])}"
+        return (
+            f"{comment(purpose)}\n{self._defined(f'static void {name}', function, arguments, [])}"
+        )
 
-    def _defined(self, head: str, function: Function, arguments: Sequence[str], first: list[str]) -> str:
+    def _defined(
+        self, head: str, function: Function, arguments: Sequence[str], first: list[str]
+    ) -> str:
         self.stack_bytes = max(self.stack_bytes, function.stack_bytes)
         body = "\n".join((INDENT + line).rstrip() for line in [*first, *function.body])
         return f"{self._signature(head, arguments)}\n{{\n{body}\n}}"
@@ -99,13 +102,19 @@ class Source:
         lines = (", ".join(declared[k : k + 2]) for k in range(0, len(declared), 2))
         return f"{head}(" + f",\n {' ' * len(head)}".join(lines) + ")"
 
-    def _kept(self) -> tuple[tuple[Array, np.ndarray], ...]:
-        return ((Array("state->derived", self._derived.shape), self._derived),)
+    def _kept(self) -> list[tuple[Array, np.ndarray]]:
+        """The derived values, in an array for each type."""
+        groups: dict[str, list[Node]] = {}
+        for node in self._derived:
+            name = "values" if node.dtype == self._law.real else f"{node.dtype.name}s"
+            groups.setdefault(f"state->derived.{name}", []).append(node)
+        return [(Array(name, (len(nodes),)), np.array(nodes)) for name, nodes in groups.items()]
 
     def _derive(self) -> str:
         function = self._function([*self._derived, *self._sources])
-        function.assign(*self._kept()[0])
-        function.assign(Array("state->derived_from", self._sources.shape), self._sources)
+        for array, nodes in self._kept():
+            function.assign(array, nodes)
+        function.assign(Array("state->derived.sources", self._sources.shape), self._sources)
         return self._static("derive", function, "Works out what depends on the parameters alone.")
 
     def _start(self) -> str:
@@ -135,17 +144,30 @@ class Source:
             endless = any(node.is_constant and np.isinf(node.data) for node in first)
             results.append((_member("state", member), program.next_state[member.label], endless))
         drafts = [
-            (Array(names.new(kept.name.replace("state->", "next_")), kept.shape), self._new_inputs(kept.shape))
+            (
+                Array(names.new(kept.name.replace("state->", "next_")), kept.shape),
+                self._new_inputs(kept.shape),
+            )
             for kept, _, _ in results
         ]
         computed = flat(nodes for _, nodes, _ in results)
-        checked = flat(nodes for (_, nodes), result in zip(drafts, results, strict=True) if not result[2])
+        checked = flat(
+            nodes for (_, nodes), result in zip(drafts, results, strict=True) if not result[2]
+        )
         usable = _all(map(_is_finite, [*self._readings(computed), *checked]))
-        held = Array("state->command", program.command.shape), self._new_inputs(program.command.shape)
-        before = Array("state->derived_from", self._sources.shape), self._new_inputs(self._sources.shape)
-        unchanged = [_all(map(Node.eq, self._sources, before[1]))] if self._derived.size else []
+        held = (
+            Array("state->command", program.command.shape),
+            self._new_inputs(program.command.shape),
+        )
+        before = (
+            Array("state->derived.sources", self._sources.shape),
+            self._new_inputs(self._sources.shape),
+        )
+        unchanged = [_all(map(Node.eq, self._sources, before[1]))] if self._derived else []
 
-        function = self._function([*computed, usable, *unchanged], *self._kept(), *drafts, held, before)
+        function = self._function(
+            [*computed, usable, *unchanged], *self._kept(), *drafts, held, before
+        )
         for test in unchanged:
             changed = f"!{function.value(test, 'unchanged').operand}"
             function.write(f"if ({changed}) {{", INDENT + self._calls["derive"], "}")
@@ -165,7 +187,7 @@ class Source:
         return self._public("step", function, _ARGUMENTS)
 
     def _code(self) -> str:
-        writers: list[Callable[[], str]] = [self._derive] * bool(self._derived.size)
+        writers: list[Callable[[], str]] = [self._derive] * bool(self._derived)
         writers += [*[self._start] * bool(self._interface.state), self._init, self._step]
         functions = [write() for write in writers]
         defaults = [
@@ -192,13 +214,19 @@ class Source:
         interface, fixed = self._interface, self._program.fixed
         remarks = [f"The local arrays of a call take {self.stack_bytes:,} bytes of stack."]
         if fixed:
-            remarks.append(f"These parameters were built in, and cannot change: {', '.join(fixed)}.")
-        own = [
-            (f"{self._real} command[{self._program.command.size}];", "the last command"),
-            (f"{self._real} derived[{self._derived.size}];", "worked out from the parameters"),
-            (f"{self._real} derived_from[{self._sources.size}];", "their values at the time"),
-        ][: 3 if self._derived.size else 1]
-        own += [("unsigned char waiting;", "1 until there are finite readings to start from")] * bool(self._first_readings)
+            remarks.append(
+                f"These parameters were built in, and cannot change: {', '.join(fixed)}."
+            )
+        own = [(f"{self._real} command[{self._program.command.size}];", "the last command")]
+        own += [
+            ("unsigned char waiting;", "1 until there are finite readings to start from")
+        ] * bool(self._first_readings)
+        if self._derived:
+            own.append(("struct {", "kept until a parameter changes"))
+            for array, nodes in [*self._kept(), (Array("sources"), self._sources)]:
+                name, kind = array.name.rpartition(".")[2], self._dialect.type(nodes[0].dtype)
+                own.append((f"{INDENT}{kind} {name}[{nodes.size}];", ""))
+            own.append(("} derived;", ""))
         clock = [
             ("unsigned long long sample;", "the law's clock: calls to step so far"),
             ("unsigned long skipped;", "how many of the latest samples in a row were not finite"),

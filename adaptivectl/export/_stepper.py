@@ -70,7 +70,11 @@ class Stepper:
             results = self._step(self._parameters, np.float64(self.sample), state, readings)
         command, state = jax.device_get(results)
         pairs = zip(jax.tree.leaves(state), jax.tree.leaves(self._blank), strict=True)
-        checked = [*readings, command, *(part for part, first in pairs if not np.isinf(first).any())]
+        checked = [
+            *readings,
+            command,
+            *(part for part, first in pairs if not np.isinf(first).any()),
+        ]
         if all(np.isfinite(values).all() for values in checked):
             self._command, self._state, self.skipped = command, state, 0
         else:

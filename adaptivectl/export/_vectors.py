@@ -1,4 +1,4 @@
-"""Test vectors: what the law read and gave in a simulated run, and how closely a copy must agree."""
+"""Test vectors: what the law read and gave in a simulated run, and how near a copy must be."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -45,9 +45,14 @@ class Vectors(NamedTuple):
 def record(program: Program, x0: Any, count: int) -> Vectors:
     law = program.law
     if (count := whole_number("vectors", count)) > _MOST_VECTORS:
-        raise InputError(f"vectors is {count:,}, and the limit is {_MOST_VECTORS:,}. Ask for fewer.")
+        raise InputError(
+            f"vectors is {count:,}, and the limit is {_MOST_VECTORS:,}. Ask for fewer."
+        )
     for name in set(x0 if isinstance(x0, Mapping) else ()) - set(law.loop.plant.state_names):
-        raise InputError(f"x0 sets {name!r}. The exported law starts itself, so give only {law.loop.plant.state_names}.")
+        raise InputError(
+            f"x0 sets {name!r}. The exported law starts itself, so give only the plant's "
+            f"states, {law.loop.plant.state_names}."
+        )
     run = _lively_run(law, x0, count)
     if (count := _lasted(run)) < 1:
         raise InputError(f"The run for the test vectors ended at once. Give another x0.\n{run}")
@@ -73,7 +78,9 @@ def record(program: Program, x0: Any, count: int) -> Vectors:
         worst = _distance(last[name], history[-1]).max(axis=0)
         state[name] = expected(history[-1], worst, size)
     command = expected(commands, spread, np.abs(commands).max(axis=0))
-    return Vectors(run, measured.astype(law.real), reference.astype(law.real), command, state, errors[0])
+    return Vectors(
+        run, measured.astype(law.real), reference.astype(law.real), command, state, errors[0]
+    )
 
 
 def _distance(values: Any, wanted: np.ndarray) -> np.ndarray:

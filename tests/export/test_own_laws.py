@@ -148,7 +148,9 @@ def test_random_array_programs_survive_being_rolled_into_loops(seed, tmp_path):
 def test_the_code_does_not_grow_with_the_number_of_weights(tmp_path):
     def lines(count):
         features = ac.adaptation.RandomSigmoidNetwork.seeded(8, count)
-        loop = sampled(ac.plants.BallAndBeam(), ac.controllers.TwoStageNeural(network=features), 0.5)
+        loop = sampled(
+            ac.plants.BallAndBeam(), ac.controllers.TwoStageNeural(network=features), 0.5
+        )
         code = Compiled(loop, tmp_path / str(count)).code
         return code[code.index("void controller_step") :].count(";")
 

@@ -1,6 +1,7 @@
 """Every shipped law's C compiles without a warning, and does what the simulation does."""
 
 import re
+import subprocess
 
 import jax
 import numpy as np
@@ -9,7 +10,7 @@ from exporting import SHIPPED, Compiled, build, in_closed_loop, shipped_parts
 
 import adaptivectl as ac
 
-QUICK = ("neuron", "PID")
+QUICK = ("PID",)
 LONG = [name for name in SHIPPED if name.startswith(("robot", "aircraft"))]
 
 
@@ -61,7 +62,8 @@ def test_closed_loop_matches_simulate(name, tmp_path, record_property):
 def test_float32_passes_its_own_check(name, tmp_path, record_property):
     exported = ac.export_c(SHIPPED[name]()[0], tmp_path)
     build(tmp_path, "-O2", "controller.c", "controller_check.c", "-o", "check")
-    vectors = exported._vectors.command
-    record_property("error", (exported.rounding, float(vectors.tolerance.max()/np.abs(vectors.value).max())))
-    import subprocess
+    expected = exported._vectors.command
+    shares = expected.tolerance / np.abs(expected.value).max(axis=0)
+    record_property("error", (exported.rounding, float(shares.max())))
+    assert np.median(shares) < 1e-2
     assert subprocess.run([tmp_path / "check"]).returncode == 0

@@ -17,7 +17,7 @@ from ._indices import COUNTERS, Line, at_position, counter
 from ._likeness import SHORTEST_LOOP, Likeness
 from ._operations import CALLED, Dialect, Expression, constant
 from ._origins import Origin
-from ._syntax import INDENT, WIDTH, Array, Names, comment, initialiser, subscripts
+from ._syntax import INDENT, Array, Names, comment, initialiser, subscripts, wrapped
 
 # An expression gets a variable from these lengths on: if Python had one for it, and in any case.
 _SHORTEST_NAMED, _SHORTEST_UNNAMED = 28, 64
@@ -66,13 +66,12 @@ class Function:
         self._top, self._tables = _Scope(), dict[Any, Array]()
         self._declarations: list[str] = []
         self._last_origin: Origin | None = None
-        self._given_names: dict[Node, str] = {}
         self.stack_bytes = 0
 
     @property
     def body(self) -> list[str]:
         lines = [*self._declarations, *[""] * bool(self._declarations), *self._top.lines]
-        return [part for line in lines for part in _wrapped(line)]
+        return [part for line in lines for part in wrapped(line)]
 
     def write(self, *lines: str) -> None:
         self._top.lines += lines
@@ -92,7 +91,7 @@ class Function:
         self.stack_bytes += math.prod(array.shape) * dtype.itemsize
 
     def _local(self, name: str, nodes: np.ndarray) -> Array:
-        array = Array(self._names.new(name), nodes.shape)
+        array = Array(name, nodes.shape)
         self.declare(array, nodes.flat[0].dtype)
         self._fill(array, nodes)
         self._places |= {n: p for n, p in places(array, nodes).items() if not n.is_constant}
@@ -100,7 +99,7 @@ class Function:
 
     def value(self, node: Node, name: str) -> Expression:
         """`name` is for its variable, if it needs one."""
-        self._given_names[node] = name
+        self._likeness.names[node] = name
         with _deep_recursion(node):
             return self._value(np.array(node), self._top, inline=True)
 
@@ -126,7 +125,10 @@ class Function:
     def _blocks(self, nodes: np.ndarray) -> Iterator[Any]:
         """Indices that cut an array into blocks of like nodes."""
         numbers: dict[Any, int] = {}
-        keys = (self._places[n].array if n in self._places else self._likeness.kind(n) for n in nodes.flat)
+        keys = (
+            self._places[n].array if n in self._places else self._likeness.kind(n)
+            for n in nodes.flat
+        )
         kinds = np.reshape([numbers.setdefault(key, len(numbers)) for key in keys], nodes.shape)
         choices = []
         for axis in range(nodes.ndim):
@@ -163,15 +165,14 @@ class Function:
     def _say(self, scope: _Scope, node: Node | None, line: str) -> None:
         origin = self._origins.get(node) if node else None
         if origin is not None and origin != self._last_origin:
-            scope.lines.append(comment(textwrap.shorten(origin.text, _LONGEST_COMMENT, placeholder=" ...")))
+            scope.lines.append(
+                comment(textwrap.shorten(origin.text, _LONGEST_COMMENT, placeholder=" ..."))
+            )
         self._last_origin = origin or self._last_origin
         scope.lines.append(line)
 
     def _name_for(self, node: Node, otherwise: str) -> str:
-        origin = self._origins.get(node)
-        if origin and origin.name and node in self._likeness.named:
-            return origin.name
-        return self._given_names.get(node, otherwise)
+        return self._names.new(self._likeness.names.get(node, otherwise))
 
     def _is_stored(self, nodes: np.ndarray) -> bool:
         arrays = {place and place.array for place in map(self._places.get, nodes.flat)}
@@ -196,7 +197,7 @@ class Function:
         if self._is_stored(nodes):
             return self._element(self._places[first].array, self._positions(nodes))
         value = self._computed(nodes, scope)
-        shortest = _SHORTEST_NAMED if first in self._likeness.named else _SHORTEST_UNNAMED
+        shortest = _SHORTEST_NAMED if first in self._likeness.names else _SHORTEST_UNNAMED
         if self._likeness.uses[first] == 1 and (inline or len(value.text) < shortest):
             return value
         return self._variable(nodes, scope, value)
@@ -206,8 +207,10 @@ class Function:
         if self._is_stored(nodes):
             return value
         if not value.text.isidentifier():
-            name = self._names.new(self._name_for(first, "v"))
-            self._say(scope, first, f"const {self._dialect.type(first.dtype)} {name} = {value.text};")
+            name = self._name_for(first, "v")
+            self._say(
+                scope, first, f"const {self._dialect.type(first.dtype)} {name} = {value.text};"
+            )
             value = Expression(name)
         if scope.parent is None:
             self._places[first] = Place(Array(value.text), 0)
@@ -238,7 +241,7 @@ class Function:
     def _fold(self, nodes: np.ndarray, terms: np.ndarray, scope: _Scope) -> Expression:
         first = nodes.flat[0]
         op, dtype, private = first.op, first.dtype, self._likeness.private(nodes.flat)
-        name = Expression(self._names.new(self._name_for(first, "total")))
+        name = Expression(self._name_for(first, "total"))
 
         def included(value: Expression) -> str:
             return self._dialect.update(name, op, dtype, value)
@@ -267,7 +270,7 @@ class Function:
         if self._is_stored(entries) and (line := Line.through(self._positions(entries))):
             array = self._places[entries[0]].array
             return Expression(at_position(array, line.text([index.operand], ""), ""))
-        return Expression(f"{self._local('table', entries).name}[{index.text}]")
+        return Expression(f"{self._local(self._names.new('table'), entries).name}[{index.text}]")
 
     def _listed(self, values: np.ndarray) -> Expression:
         """A table with a value for each turn of the loops that they differ along."""
@@ -281,7 +284,9 @@ class Function:
         if key not in self._tables:
             name = self._names.new("order" if values.dtype.kind == "u" else "table")
             self._tables[key] = Array(name, values.shape)
-            head = f"static const {self._dialect.type(values.dtype)} {name}{subscripts(values.shape)}"
+            head = (
+                f"static const {self._dialect.type(values.dtype)} {name}{subscripts(values.shape)}"
+            )
             self._declarations += f"{head} = {initialiser(values)};".splitlines()
         return self._tables[key]
 
@@ -302,15 +307,13 @@ class Function:
 def _neutral(op: str, dtype: Any) -> Any:
     """The value that a fold starts from."""
     if op in ("max", "min"):
-        ends = (-math.inf, math.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        ends = (
+            (-math.inf, math.inf)
+            if dtype.kind == "f"
+            else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        )
         return dtype.type(ends[op == "min"])
     return ~dtype.type(0) if op == "and" else dtype.type(op == "mul")
-
-
-def _wrapped(line: str) -> list[str]:
-    indent = line[: len(line) - len(line.lstrip())] + 2 * INDENT
-    options: Any = {"break_long_words": False, "break_on_hyphens": False}
-    return textwrap.wrap(line, WIDTH - len(INDENT), subsequent_indent=indent, **options) or [""]
 
 
 @contextlib.contextmanager

@@ -18,7 +18,7 @@ class Likeness:
 
     **Attributes:** `kinds`, a number for each node, which is equal where the calculations are;
     `operands`; `folds`, the long sums and the like, whose operands are all their terms; `uses`;
-    `named`, the results of statements that give them a name.
+    `names`, for the results of statements that assign them to a variable.
     """
 
     def __init__(
@@ -40,12 +40,14 @@ class Likeness:
         }
         for node in computed:
             self._classify(node)
-        self.uses, self.named = collections.Counter(roots), set[Node]()
+        self.uses, unfinished = collections.Counter(roots), set[Node]()
         for node in reversed(computed):
             for operand in self.operands[node] if self.uses[node] else ():
                 self.uses[operand] += 1
-                if (origin := origins.get(operand)) and origin.name and origin != origins.get(node):
-                    self.named.add(operand)
+                if origins.get(operand) == origins.get(node):
+                    unfinished.add(operand)
+        origin_names = {node: origin.name for node in computed if (origin := origins.get(node))}
+        self.names = {n: name for n, name in origin_names.items() if name and n not in unfinished}
 
     def kind(self, node: Node) -> int:
         if node not in self.kinds:

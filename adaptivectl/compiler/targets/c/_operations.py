@@ -20,7 +20,9 @@ _MATH = (
     *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "floor", "ceil", "trunc", "rint"),
 )
 # What generated code may call, and so must not hide behind a variable.
-CALLED = frozenset((*_MATH, *(f"{name}f" for name in _MATH), "isnan", "isfinite", "larger", "smaller"))
+CALLED = frozenset(
+    (*_MATH, *(f"{name}f" for name in _MATH), "isnan", "isfinite", "larger", "smaller")
+)
 
 _EXTREME = """\
 /* Unlike {library}, it hands on a NaN. */
@@ -62,7 +64,9 @@ def _binary(symbol: str, a: Expression, b: Expression) -> Expression:
 
 
 def _arithmetic(op: str, args: Sequence[Expression]) -> Expression:
-    return Expression(f"-{args[0].operand}", "sign") if op == "neg" else _binary(_SYMBOLS[op], *args)
+    return (
+        Expression(f"-{args[0].operand}", "sign") if op == "neg" else _binary(_SYMBOLS[op], *args)
+    )
 
 
 def _call(name: str, *args: Expression) -> Expression:
@@ -107,7 +111,9 @@ class Dialect:
         if op == "select":
             return Expression(f"{a.operand} ? {args[1].operand} : {b.operand}", "?")
         if op == "convert" and given == BOOL:
-            return self.operation("select", dtype, BOOL, [a, *map(constant, np.array([1, 0], dtype))])
+            return self.operation(
+                "select", dtype, BOOL, [a, *map(constant, np.array([1, 0], dtype))]
+            )
         if op == "convert":
             return self._cast(dtype, a)
         if op == "bitcast":
@@ -169,5 +175,7 @@ class Dialect:
         if "f" not in (dtype.kind, given.kind):
             return self._cast(dtype, value)
         name = f"{given.name}_bits_as_{dtype.name}"
-        self.helpers[name] = _BIT_CAST.format(name=name, to=self.type(dtype), source=self.type(given))
+        self.helpers[name] = _BIT_CAST.format(
+            name=name, to=self.type(dtype), source=self.type(given)
+        )
         return _call(name, value)

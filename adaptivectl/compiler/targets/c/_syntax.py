@@ -71,6 +71,20 @@ def block_comment(*paragraphs: str) -> str:
     return "/* " + "\n *\n * ".join(wrapped) + " */"
 
 
+def wrapped(line: str) -> list[str]:
+    """A line of a function's body, broken after operators that are inside the fewest brackets."""
+    room, lines = WIDTH - len(INDENT), []
+    indent = line[: len(line) - len(line.lstrip())] + 2 * INDENT
+    while len(line) > room and not line.endswith("*/"):
+        ends = [found.end() for found in re.finditer(r"[-+*/?:,=&|<>](?= )", line[:room])]
+        if not (ends := [end for end in ends if end > max(room // 3, len(indent))]):
+            break
+        end = min(ends[::-1], key=lambda end: line.count("(", 0, end) - line.count(")", 0, end))
+        lines.append(line[:end])
+        line = indent + line[end + 1 :]
+    return [*lines, line]
+
+
 _WHOLE_TYPES = {1: "char", 2: "short", 4: "int", 8: "long long"}
 
 
