@@ -19,6 +19,10 @@ from .analysis.regions._shares import share_of as share_of
 from .analysis.requirements._sensitivity import sensitivity as sensitivity
 from .analysis.requirements._verify import verify as verify
 from .compiler import cache_compiled_code as cache_compiled_code
+from .export._export import Exported as Exported
+from .export._export import export_c as export_c
+from .export._export import export_fmu as export_fmu
+from .export._stepper import Stepper as Stepper
 from .loop import Action as Action
 from .loop import ClosedLoop as ClosedLoop
 from .loop import Controller as Controller

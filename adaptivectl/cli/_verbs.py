@@ -254,6 +254,22 @@ def tune(job: Job) -> None:
         raise typer.Exit(Exit.INTERRUPTED if tuned.interrupted else Exit.NOT_ACHIEVED)
 
 
+@_verb("export chain --set hardware.sample_time=0.01", "export my-study.toml --fmu")
+def export(
+    job: Job, fmu: Annotated[bool, _flag("--fmu", "Also write an FMU, in float64.")] = False
+) -> None:
+    """Write the sampled law as C, with test vectors and a program that checks them."""
+    study = job.read("export", ac.export_c)
+    job.check_writable()
+    folder = job.free_stem(f"{study.name}-c")
+    exported = job.run(ac.export_c, folder=folder, overwrite=job.overwrite)
+    job.files += exported.files
+    if fmu:
+        given = {"path": exported.files[0].with_suffix(".fmu"), "precision": "float64"}
+        job.files.append(job.run(ac.export_fmu, **given, overwrite=job.overwrite))
+    _finish(job, *job.save(exported), repr(exported))
+
+
 @_verb("reproduce single-neuron --out results")
 def reproduce(
     output: Output,

@@ -96,6 +96,10 @@ def _best_rates(result: xr.Dataset) -> pd.DataFrame:
     return as_frame(xr.Dataset(best).assign(result[["compile_time", "agreement"]]))
 
 
+def _vector_peaks(result: xr.Dataset) -> pd.DataFrame:
+    return abs(result).max("t").to_dataarray("signal").to_dataframe("peak")
+
+
 def _curves(result: xr.Dataset) -> dict[str, str]:
     several = len(swept_dimensions(result)) > 1
     return {"": "metric_curves"} | ({".map": "region_map"} if several else {})
@@ -119,6 +123,7 @@ KINDS: dict[str | None, Kind] = {
     "shares": Kind(figures=lambda r: {"": "share_curve"} if r["share"].ndim else {}),
     "tuning": Kind(_held_out, lambda _: {"": "tuning_history"}),
     "trade_off": Kind(figures=lambda _: {"": "trade_off"}),
+    "export": Kind(_vector_peaks, lambda _: {"": "trajectory"}),
     "bench": Kind(_best_rates, lambda _: {"": "throughput"}),
     **dict.fromkeys(("margins", "nearest_failure", "estimate_check"), Kind()),
 }

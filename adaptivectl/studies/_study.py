@@ -49,6 +49,7 @@ VERBS = {
     "verify": ("verify",),
     "sensitivity": ("sensitivity",),
     "compare": ("compare",),
+    "export": ("export_c",),
     "bench": ("bench",),
     "tune": ("tune",),
 }
