@@ -1,0 +1,1 @@
+"""Reads a table of numbers from text, as instruments, spreadsheets and people save it."""

@@ -1,0 +1,1 @@
+"""Estimates the numbers in a plant from logged experiments."""
