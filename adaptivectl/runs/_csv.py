@@ -154,7 +154,10 @@ def _checked_units(units: Mapping[str, str] | None, places: Mapping[Any, int]) -
 
 
 def _signals(
-    sheet: Sheet, places: Mapping[Any, int], units: Mapping[str, str], with_gaps: Collection[str] = ()
+    sheet: Sheet,
+    places: Mapping[Any, int],
+    units: Mapping[str, str],
+    with_gaps: Collection[str] = (),
 ) -> tuple[dict[Any, np.ndarray], dict[Any, str]]:
     """The values at each of `places`, in the `units` wanted, and the units that they are in."""
     columns = sheet.numbers(list(places.values()), {places[name] for name in with_gaps})
@@ -162,4 +165,6 @@ def _signals(
         name: sheet.in_unit(place, values, units.get(name))
         for (name, place), values in zip(places.items(), columns, strict=True)
     }
-    return {n: v for n, (v, _) in found.items()}, {n: unit for n, (_, unit) in found.items() if unit}
+    return {n: v for n, (v, _) in found.items()}, {
+        n: unit for n, (_, unit) in found.items() if unit
+    }

@@ -99,7 +99,9 @@ def _columns(label: str, given: Any, count: int) -> tuple[tuple[str, ...] | None
             array = numbers(name, array)
         array = np.full(count, array) if not array.ndim else array
         if len(array) != count or array.ndim > 2 or (most_axes == 1 and array.size != count):
-            raise InputError(f"{name} has shape {array.shape}. Give a row for each of {count} times.")
+            raise InputError(
+                f"{name} has shape {array.shape}. Give a row for each of {count} times."
+            )
         return array.reshape(count, array.size // count)
 
     if given is None:

@@ -79,13 +79,12 @@ def test_columns_may_be_weights_or_parameters_and_may_be_picked(chain, saved):
     assert ac.load_starts(saved("x2\n0,5\n1,75\n"), chain).columns["x2"].tolist() == [0.5, 1.75]
 
 
-def test_a_column_in_another_unit_is_refused(saved):
+def test_a_column_in_another_unit_is_converted(saved):
     loop = ac.ClosedLoop(ac.plants.DrivenPendulum())
-    assert len(ac.load_starts(saved("angle [rad]\n1\n"), loop)) == 1
-    with pytest.raises(ac.InputError, match="not in rad"):
-        ac.load_starts(saved("angle (deg)\n90\n"), loop)
-    with pytest.raises(ac.InputError, match="not in s"):
-        ac.load_table(saved("time (ms),r\n0,0\n500,1\n"))
+    assert ac.load_starts(saved("angle (deg)\n90\n"), loop).columns["angle"] == np.pi / 2
+    assert ac.load_table(saved("time (ms),r (mm)\n0,0\n500,1\n"))(0.25).tolist() == [0.5]
+    with pytest.raises(ac.InputError, match="cannot be converted to rad"):
+        ac.load_starts(saved("angle (m)\n90\n"), loop)
 
 
 @pytest.mark.parametrize("text", ["0,0\n2,1\n", "t,r\n0,0\n2,1\n", "Height;Time (s)\n0;0\n1,0;2\n"])

@@ -10,7 +10,9 @@ from ..._errors import InputError
 
 NUMBER = re.compile(r"[+-]?(\d+([.,' ]\d+)*[.,]?|[.,]\d+)([eE][+-]?\d+)?", re.ASCII)
 CLOCK = re.compile(r"\d\d?:\d\d:\d\d([.,]\d+)?( ?[AP]M)?", re.ASCII)
-DATE = re.compile(r"\d{1,4}[-/.]\d\d?[-/.]\d{1,4}([ T]\d\d?:\d\d.*)?", re.ASCII)
+DATE = re.compile(
+    r"\d{1,4}([-/.]\d\d?[-/.]|[- ][A-Z][a-z]{2,8}[- ])\d{1,4}([ T]\d\d?:\d\d.*)?", re.ASCII
+)
 GAPS = frozenset({"", "nan", "-nan", "na", "n/a", "#n/a", "null", "none", "-", "--"})
 # A spreadsheet's errors, such as #DIV/0! and #N/A, are not comments.
 _COMMENT = re.compile(r"%|#(?![^a-z ]+$)")

@@ -18,7 +18,7 @@ from ._numbers import Decimal, read_numbers
 
 Column = str | int
 
-_WITH_UNIT = re.compile(r"(.*?)\s*(?:\((.*)\)|\[(\D*)\])")
+_WITH_UNIT = re.compile(r"(.*?)\s*(?:\(((?:[^()]|\([^()]*\))*)\)|\[([^\d\[]*)\])")
 _BRACKETED = re.compile(r"[(\[]")
 _TOP_ROWS, _LAST_ROWS = 100, 20
 _OF_TIME = re.compile(r"horizontal|time|^x")
@@ -108,7 +108,8 @@ class Sheet:
         top = rows[:_TOP_ROWS]
         if not all(any(map(is_value, row.cells[3:])) for row in top[:2]):
             return rows
-        if any(is_value(row.at(0)) or is_value(row.at(2)) for row in top):
+        keys = [row.at(0) for row in top if row.at(0)]
+        if len(set(keys)) < len(keys) or any(map(is_value, [*keys, *(row.at(2) for row in top)])):
             return rows
         for row in top:
             self._note(row.cells[:3])
@@ -125,7 +126,12 @@ class Sheet:
         cells = cells[1:] if cells[0] in ("#", "%") else [cells[0].lstrip("#% "), *cells[1:]]
         joined: list[str] = []
         for cell in cells:  # a space between cells may also stand between a name and its unit
-            if self._separator == " " and joined and _BRACKETED.match(cell) and not _BRACKETED.search(joined[-1]):
+            if (
+                self._separator == " "
+                and joined
+                and _BRACKETED.match(cell)
+                and not _BRACKETED.search(joined[-1])
+            ):
                 cell = f"{joined.pop()} {cell}"
             joined.append(cell)
         return Row(row.line, joined)
@@ -168,11 +174,13 @@ class Sheet:
         return self._words(tied[-1]), next(is_data, Row(top[-1].line + 1, [])).line - 1
 
     def _is_blank_sample(self, row: Row) -> bool:
-        cells = [row.at(k) for k in self.numeric if row.at(k)]
-        return not row.is_comment and bool(cells) and not any(_is_word(c) or is_unit(c.strip("()[]")) for c in cells)
+        """Whether it holds only gaps and errors, as opposed to units or further headings."""
+        cells = [cell.strip("()[]") for k in self.numeric if (cell := row.at(k)).strip("-")]
+        is_text = any(_is_word(cell) or is_unit(cell) for cell in cells)
+        return bool(cells) and not is_text and not row.is_comment
 
     def _unit_share(self, row: Row) -> float:
-        cells = [cell for k in self.numeric if (cell := self._words(row).at(k))]
+        cells = [cell for k in self.numeric if (cell := self._words(row).at(k)).strip("-")]
         units = (cell[0] in "([" or is_unit(cell) for cell in cells)
         return sum(units) / max(len(cells), 1)
 
@@ -185,7 +193,11 @@ class Sheet:
         first, last = 0, len(rows)
         while not has_heading and is_text(rows[first]):
             first += 1
-        while last > first + 1 and is_text(rows[last - 1]) and any(map(_is_word, rows[last - 1].cells)):
+        while (
+            last > first + 1
+            and is_text(rows[last - 1])
+            and any(map(_is_word, rows[last - 1].cells))
+        ):
             last -= 1
             if self._values_in(rows[last]):
                 self._warn(rows[last], "is not a sample")
@@ -236,6 +248,7 @@ class Sheet:
         """The column with this name, if there is one."""
         known = {*self._names, name}
         found = [k for k, cell in enumerate(self.heading) if match(cell, known) == name]
+        found = [k for k in found if self.heading[k] == name and name == "t"] or found  # not T
         if len(found) > 1:
             raise InputError(f"two columns are called {name!r}. Remove one.")
         return found[0] if found else None
@@ -260,7 +273,9 @@ class Sheet:
     def numbers(self, columns: Sequence[int], with_gaps: Collection[int] = ()) -> list[np.ndarray]:
         return read_numbers(self.rows, columns, self._separator, self._decimal, with_gaps)
 
-    def in_unit(self, column: int, values: np.ndarray, wanted: str | None) -> tuple[np.ndarray, str]:
+    def in_unit(
+        self, column: int, values: np.ndarray, wanted: str | None
+    ) -> tuple[np.ndarray, str]:
         """A column's values in the `wanted` unit, and the unit that they are then in.
 
         An instrument picks the prefix of a unit by its range, so by default that is taken off.

@@ -20,6 +20,8 @@ TIME_NAMES = {
 _PERIODS, _STARTS = ("sample interval", "increment", "delta x", "sample period"), ("start", "x0")
 # Whole numbers that begin beyond this are a counter's; any beyond the second are a calendar's.
 _COUNTER, _CALENDAR = 1000, 1e8
+# A spreadsheet writes the dates of this century as these numbers of days, with many decimals.
+_SERIALS = 36_526, 73_050
 _DAY = 86_400
 
 
@@ -67,11 +69,15 @@ def _is_stamp(cell: str) -> bool:
 
 
 def _is_named_time(sheet: Sheet, column: int) -> bool:
-    return is_time(sheet.units[column]) or sheet.heading[column].casefold() in ("t", "time", "times")
+    return is_time(sheet.units[column]) or sheet.heading[column].casefold() in (
+        "t",
+        "time",
+        "times",
+    )
 
 
 def _time_column(sheet: Sheet) -> int | None:
-    """One with a usual name, or else one of stamps, or else the first if it is in a unit of time."""
+    """One with a usual name, or else one of stamps, or else the first if its unit is of time."""
     for name in TIME_NAMES:
         # A capital T is usually a temperature, so it yields to any other name.
         found = sheet.find(name)
@@ -97,17 +103,23 @@ def _seconds(sheet: Sheet, column: int, unit: str | None) -> np.ndarray:
     unit = unit or sheet.units[column] or TIME_NAMES.get(name.casefold(), "")
     whole = all(row.at(column).isdigit() for row in sheet.rows)
     counter = whole and ("stamp" in name.casefold() or times[0] > _COUNTER)
-    if counter and not unit:
+    serial = (
+        _SERIALS[0] < times[0] < _SERIALS[1] and max(len(r.at(column)) for r in sheet.rows) > 12
+    )
+    if (counter or serial) and not unit:
         raise InputError(
             f"the times begin {', '.join(row.at(column) for row in sheet.rows[:2])} and state no "
-            "unit. Give `time_unit`, such as 's', 'ms' or 'us'."
+            "unit. Give `time_unit`, such as 's', 'ms', 'us' or 'day'."
         )
-    if counter:  # which may have more digits than a float
+    label = f"the column {name or column!r}"
+    seconds = converted(label, times, unit, "s")
+    ticks = counter and unit != "s" and not sheet.units[column]
+    if not (ticks or seconds[0] > _CALENDAR):
+        return seconds
+    if whole:  # which may have more digits than a float
         first = int(sheet.rows[0].at(column))
         times = np.array([int(row.at(column)) - first for row in sheet.rows], float)
-    elif times[0] > _CALENDAR:
-        times = times - times[0]
-    return converted(f"the column {name or column!r}", times, unit, "s")
+    return converted(label, times - times[0], unit, "s")
 
 
 def _since_first_stamp(sheet: Sheet, column: int) -> np.ndarray:
@@ -117,7 +129,9 @@ def _since_first_stamp(sheet: Sheet, column: int) -> np.ndarray:
     orders = (False,) if clock or re.match(r"\d{4}", cells[0]) else (False, True)
     readings = []
     for form in forms or [{"format": "mixed", "dayfirst": order} for order in orders]:
-        stamps = pd.to_datetime(cells.where(cells.map(_is_stamp)), utc=True, errors="coerce", **form)
+        stamps = pd.to_datetime(
+            cells.where(cells.map(_is_stamp)), utc=True, errors="coerce", **form
+        )
         for k in np.flatnonzero(stamps.isna())[:1]:
             line = sheet.rows[k].line
             raise InputError(f"line {line}: {cells[k]!r} is not a time. Write it as the first is.")
@@ -127,5 +141,7 @@ def _since_first_stamp(sheet: Sheet, column: int) -> np.ndarray:
     # With the day and the month swapped, a log that passes midnight leaps by a month.
     smooth = [t for t in readings if abs(np.diff(t)).max(initial=0) < 27 * _DAY]
     if not np.array_equal(readings[0], readings[-1]) and len(smooth) != 1:
-        raise InputError(f"{cells[0]!r} could begin with the day or the month. Write the year first.")
+        raise InputError(
+            f"{cells[0]!r} could begin with the day or the month. Write the year first."
+        )
     return (smooth or readings)[0]

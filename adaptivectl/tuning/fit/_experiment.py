@@ -171,7 +171,9 @@ class Experiment:
         first, last, patience = (np.full(count, each) for each in (first, last, patience))
         pages = first // PAGE
         places = first - pages * PAGE, last - pages * PAGE
-        rows = np.column_stack(Row(0 * sizes, values, sizes, defaulted, *places, first == 0, patience))
+        rows = np.column_stack(
+            Row(0 * sizes, values, sizes, defaulted, *places, first == 0, patience)
+        )
 
         def on_page(page: int, block: np.ndarray) -> Any:
             batch = self.batch(page, block.shape[1], values.shape[1])

@@ -1,13 +1,11 @@
 """Fits a plant to logged experiments."""
 
-import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from ..._errors import InputError, unknown, whole_number
 from ...engine import Accuracy, Execution, Progress, on_host
 from ...loop import ClosedLoop, Plant, parameter, parameter_paths, revision
-from ...runs._log import Log
 from ...runs._simulate import RTOL
 from ...runs._starts import Points
 from ..gradient._paths import check_apart, expanded, listed
@@ -20,8 +18,6 @@ from ._stretch import Subject
 # The code for a step grows with the square of the parameters and states together.
 _MOST_DIRECTIONS = 128
 _MOST_GUESSES = 10_000
-# The search has no set length, so its progress is half way after this many iterations.
-_HALF_WAY = 30
 
 
 @on_host
@@ -31,6 +27,7 @@ def fit(
     log: Any,
     wrt: str | Sequence[str],
     *,
+    validation: Any = None,
     bounds: Mapping[str, Any] | None = None,
     guesses: Any = 16,
     seed: int = 0,
@@ -47,10 +44,11 @@ def fit(
     - `log`: a `Log`, or a list of them.
     - `wrt`: parameter paths such as "plant.mass", or "plant" for all of them. A state's name fits
       its start in each log.
+    - `validation`: other logs, which are not fitted, to `check` the result on.
     - `bounds`: (low, high) by those names. `Positive` and `NonNegative` numbers stay so.
     - `guesses`: how many to descend from, or a list of {name: value} to try as well as the plant's
       own values. Random ones are drawn by `seed`, within a factor of three or between the bounds.
-    - `rtol`, `engine`, `threads`: as in `Options`. `progress` is called at each iteration.
+    - `rtol`, `engine`, `threads`: as in `Options`. `progress` counts the guesses that are done.
     """
     plant = plant.plant if isinstance(plant, ClosedLoop) else plant
     if not isinstance(plant, Plant):
@@ -65,19 +63,20 @@ def fit(
     for name in bounds if isinstance(bounds, Mapping) else ():
         if name not in states and not str(name).startswith("plant"):
             raise unknown("fitted name in bounds", name, [*paths, *states])
-    accuracy, execution = Accuracy.checked(rtol, None, None, None), Execution(engine, threads=threads)
+    accuracy, execution = (
+        Accuracy.checked(rtol, None, None, None),
+        Execution(engine, threads=threads),
+    )
     model = Model(plant, paths, (), plant.units, revision(plant), accuracy, execution)
     model = with_outputs_of(model, logs)
     problem = Problem([Experiment(model, each) for each in logs], states, bounds)
     problem.check_enough_data()
-    iterations, report = itertools.count(1), progress or (lambda done, total: None)
-
-    def tell() -> None:
-        report(done := next(iterations), done + _HALF_WAY)
-
-    solution = search(problem, guesses, whole_number("seed", seed, least=0), tell)
-    report(1, 1)
-    return Fitted(solution, states)
+    others = None if validation is None else listed_logs(validation)
+    solution = search(problem, guesses, whole_number("seed", seed, least=0), progress)
+    if progress is not None:
+        count = len(guesses) + 1 if isinstance(guesses, list | tuple) else guesses
+        progress(count, count)
+    return Fitted(solution, states, others)
 
 
 def _named(plant: Plant, wrt: Any) -> tuple[tuple[str, ...], tuple[str, ...]]:

@@ -4,7 +4,6 @@ No stretch is long enough to run away or to drift out of phase. The gaps between
 errors, with a weight that is raised until they have closed.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -128,9 +127,7 @@ def _solve_chain(diagonal: np.ndarray, below: np.ndarray, right: np.ndarray) -> 
     return solved.reshape(right.shape)
 
 
-def _relax(
-    chain: _Chain, weights: np.ndarray, ties: np.ndarray, tell: Callable[[], None]
-) -> tuple[_Chain, bool]:
+def _relax(chain: _Chain, weights: np.ndarray, ties: np.ndarray) -> tuple[_Chain, bool]:
     """The chain at its least cost with these weights, and whether it got there."""
     problem, radius, boldness = chain.problem, np.array([FIRST_RADIUS]), 1.0
     for _ in range(_ITERATIONS_A_TIE):
@@ -154,12 +151,11 @@ def _relax(
         radius = next_radius(radius, length, achieved)
         boldness = min(1.0, boldness * (4 if achieved[0] > 0.25 else 0.5))
         chain = trial if achieved[0] > 0 else chain
-        tell()
     return chain, False
 
 
 def draw_together(
-    problem: Problem, point: np.ndarray, length: int, tell: Callable[[], None]
+    problem: Problem, point: np.ndarray, length: int
 ) -> tuple[Solution, float] | None:
     """The fit from `point` in stretches of `length` samples, and how much an error grows in it."""
     nodes = [
@@ -175,7 +171,7 @@ def draw_together(
     try:
         for tie in _TIES:
             information = chain.information(weights)
-            chain, settled = _relax(chain, weights, tie * information, tell)
+            chain, settled = _relax(chain, weights, tie * information)
             logs = [chain.reduced(k, weights, tie * information) for k in range(len(nodes))]
             used, weights = weights, 1 / problem.noise(chain.squares)
             closed = chain.tension(tie * chain.information(weights)) < _CLOSED
@@ -188,5 +184,5 @@ def draw_together(
         for experiment, states, log in zip(problem.experiments, chain.nodes, logs, strict=True)
     ]
     gaps, misfits = np.vstack([log.gaps for log in logs]), problem.misfit(chain.squares[None])
-    solution = Solution(problem, chain.point, chain.squares, found, settled, misfits, gaps)
+    solution = Solution(problem, chain.point, chain.squares, settled, misfits, found, gaps)
     return solution, chain.growth(information)

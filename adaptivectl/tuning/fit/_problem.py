@@ -65,10 +65,12 @@ class Problem:
     """A point holds the model's parameters, and then the starts that are `free`.
 
     A start is free if its state is among `states`, or if it is measured and neither the log nor
-    the plant says what it is. With `settled`, the parameters are held.
+    the plant says what it is. If `held` is given, the parameters stay as they are, and so do the
+    starts of the states that it names.
 
-    **Attributes:** `space`, the point's coordinates; `low`, `high`, their bounds; `free`, by log and
-    state; `shown`, from `states_shown`; `counts` and `variances` of each output's samples.
+    **Attributes:** `space`, the point's coordinates; `first`, the given guess; `low`, `high`, the
+    bounds; `free`, by log and state; `shown`, from `states_shown`; `counts` and `variances` of each
+    output's samples.
     """
 
     def __init__(
@@ -76,10 +78,9 @@ class Problem:
         experiments: Sequence[Experiment],
         states: Collection[str],
         bounds: Mapping[str, Any] | None,
-        *,
-        settled: bool = False,
+        held: Collection[str] | None = None,
     ) -> None:
-        self.experiments, self.bounds, self.settled = experiments, bounds, settled
+        self.experiments, self.bounds, self._held = experiments, bounds, held
         self.model: Model = experiments[0].model
         plant = self.model.plant
         self.parameter_count = flat_values(plant, self.model.paths).size
@@ -100,10 +101,14 @@ class Problem:
         unknowns: Any = _Unknowns(plant, dict(zip(plant.state_names, columns, strict=True)))
         paths = [*self.model.paths, *(f"start.{name}" for name in names)]
         self.space = Space(unknowns, paths, self._as_paths(bounds), None)
-        self.low, self.high = self.space.low, self.space.high
-        if settled:
-            held = np.arange(self.low.size) < self.parameter_count
-            self.low, self.high = (np.where(held, self.space.first, b) for b in (self.low, self.high))
+        declared = np.asarray(state_scales(plant)) if plant.scales else 0
+        for experiment, start, shown in zip(experiments, starts, self.shown, strict=True):
+            experiment.sizes = np.fmax(np.fmax(abs(start), declared), abs(shown).max(0))
+        sizes = np.array([experiment.sizes for experiment in experiments])[self.free]
+        for place, size in enumerate(sizes, self.parameter_count):
+            self.space.set_unit(np.array([place]), size or 1.0)
+        self._sized = np.append(np.zeros(self.parameter_count), sizes) > 0
+        self._place_bounds()
 
         outputs = np.vstack([experiment.outputs for experiment in experiments])
         known = np.ma.masked_invalid(outputs)
@@ -111,9 +116,12 @@ class Problem:
         # No output is taken to be known more closely than it is integrated.
         sizes = np.where(self.variances > 0, self.variances, (known**2).mean(0).filled(0))
         self._least_variances = self.model.accuracy.rtol**2 * np.where(sizes > 0, sizes, 1)
-        declared = np.asarray(state_scales(plant)) if plant.scales else 0
-        for experiment, start, shown in zip(experiments, starts, self.shown, strict=True):
-            experiment.sizes = np.fmax(np.fmax(abs(start), declared), abs(shown).max(0))
+
+    def _place_bounds(self) -> None:
+        self.first = self.space.first
+        starts = np.isin(self.model.plant.state_names, list(self._held or ())) & self.free
+        held = np.append(np.full(self.parameter_count, self._held is not None), starts[self.free])
+        self.low, self.high = np.where(held, self.first, [self.space.low, self.space.high])
 
     def _as_paths(self, values: Any) -> Any:
         if not isinstance(values, Mapping):
@@ -122,8 +130,8 @@ class Problem:
         return {f"start.{name}" if name in states else name: v for name, v in values.items()}
 
     def with_all_starts_free(self) -> "Problem":
-        states = self.model.plant.state_names
-        return Problem(self.experiments, states, self.bounds, settled=self.settled)
+        held = None if self._held is None else ()
+        return Problem(self.experiments, self.model.plant.state_names, self.bounds, held)
 
     def starts(self, values: np.ndarray) -> np.ndarray:
         """Each log's start for these `values` of a point, or of many. NaN stands for a default."""
@@ -168,26 +176,26 @@ class Problem:
         """
         return np.log(self.noise(squares)) @ self.counts
 
+    @property
+    def lacks_units(self) -> bool:
+        return not (self._sized | (self.space.values(self.first) != 0)).all()
+
     def set_missing_units(self, curvature: np.ndarray) -> None:
         """A number that begins at zero has, for a unit, what moves the outputs by their spread."""
         weights = 1 / self.noise(self.variances * self.counts)
         pull = np.sqrt(np.einsum("o,oii->i", weights, curvature) / self.counts.sum())
-        spreads = np.array([experiment.sizes for experiment in self.experiments])[self.free]
-        spreads = np.append(np.zeros(self.parameter_count), spreads)
         for group in self.space.groups:
-            if spreads[group].any():
-                self.space.set_unit(group, max(spreads[group].max(), self.space.size(group)))
-            elif not self.space.size(group) and 0 < pull[group].max() < np.inf:
+            unsized = not self._sized[group].any() and not self.space.size(group)
+            if unsized and 0 < pull[group].max() < np.inf:
                 self.space.set_unit(group, 1 / pull[group].max())
-        moving = self.low < self.high
-        self.low, self.high = np.where(moving, [self.space.low, self.space.high], self.space.first)
+        self._place_bounds()
 
     def guesses(self, guesses: Any, seed: int) -> np.ndarray:
         """The plant's own values, and then those listed or as many more at random."""
         random = np.random.default_rng(seed)
         if isinstance(guesses, list | tuple):
             return np.array(self.space.guesses(list(map(self._as_paths, guesses)), random))
-        first = self.space.first
+        first = self.first
         draws = random.uniform(-1, 1, (guesses, first.size))
         values = self.space.values(first)
         points = self._point(values * _SPREAD**draws) + np.where(values == 0, draws, 0)

@@ -1,12 +1,11 @@
 """Chooses between single and multiple shooting."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from ..._errors import InputError
-from ...engine import Stop
+from ...engine import Progress, Stop
 from ...loop import Reason
 from ._experiment import Runs
 from ._multiple import draw_together
@@ -23,22 +22,24 @@ _ATTEMPTS = ((0, 16), (0, 4), (1, 16), (2, 16), (3, 16))
 _CLEARLY = 10.0
 
 
-def search(problem: Problem, guesses: Any, seed: int, tell: Callable[[], None]) -> Solution:
+def search(problem: Problem, guesses: Any, seed: int, progress: Progress | None = None) -> Solution:
     """The best fit from one run through each log or, for an unstable plant, from many."""
     with np.errstate(all="ignore"):  # a guess may overflow, and is then passed over
-        if not problem.space.first.all():
-            problem.set_missing_units(shoot(problem, problem.space.first[None]).curvature[0])
+        if problem.lacks_units:
+            problem.set_missing_units(shoot(problem, problem.first[None]).curvature[0])
         points = problem.guesses(guesses, seed)
-        best, loose = descend(problem, points, tell), None
+        best, loose, confirmed = descend(problem, points, progress), None, 0
         for guess, length in (attempt for attempt in _ATTEMPTS if attempt[0] < len(points)):
-            if best is not None and _convincing(best):
+            if best is not None and (_convincing(best) or confirmed == 2):
                 break
             loose = loose or _loosened(problem)
-            found = draw_together(loose, loose.point_like(problem, points[guess]), length, tell)
+            found = draw_together(loose, loose.point_like(problem, points[guess]), length)
             if found is None:
                 continue
             pieced, growth = found
-            whole = descend(problem, problem.point_like(loose, pieced.point)[None], tell)
+            whole = descend(problem, problem.point_like(loose, pieced.point)[None])
+            if best and whole and growth <= _UNSTABLE and abs(whole.misfit - best.misfit) < 1:
+                confirmed += 1  # so what is left unexplained may well be noise
             best = _better(best, whole, 0.01)
             if growth > _UNSTABLE:
                 best = _better(best, pieced, _CLEARLY + 2 * (loose.free.sum() - problem.free.sum()))
@@ -50,8 +51,8 @@ def search(problem: Problem, guesses: Any, seed: int, tell: Callable[[], None]) 
 def _loosened(problem: Problem) -> Problem:
     """An unstable plant would have to be bent to follow a log from a start that is slightly off."""
     loose = problem.with_all_starts_free()
-    if not loose.space.first.all():
-        values, count = loose.space.values(loose.space.first), loose.parameter_count
+    if loose.lacks_units:
+        values, count = loose.space.values(loose.first), loose.parameter_count
         curvature = 0
         for log, experiment in enumerate(loose.experiments):
             opening = experiment.edges(_ATTEMPTS[0][1])
@@ -82,7 +83,7 @@ def _why_not(problem: Problem) -> str:
             why = Reason(runs.reason[0]).description if stopped else "its outputs are not finite"
             failures.append(f"at t = {problem.experiments[log].t[runs.index[0]]:g}, {why}")
 
-    shoot(problem, problem.space.first[None], each=note)
+    shoot(problem, problem.first[None], each=note)
     return (
         f"The plant cannot be run through the log from any guess. From its own values, "
         f"{failures[0] if failures else 'its derivatives overflow'}. "

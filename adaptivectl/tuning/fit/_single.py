@@ -2,10 +2,12 @@
 
 from collections import deque
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...engine import Progress
 from ._experiment import Runs
 from ._problem import Problem
 from ._trust import FIRST_RADIUS, next_radius, step
@@ -30,14 +32,16 @@ class Nodes(NamedTuple):
 
 
 class Solution(NamedTuple):
-    """`gaps` has the derivatives of any weighted gaps between stretches, as rows."""
+    """Multiple shooting also gives each log's `nodes`, and the derivatives of the weighted `gaps`
+    between stretches as rows. `misfits` are those at which the guesses ended.
+    """
 
     problem: Problem
     point: np.ndarray
     squares: np.ndarray
-    nodes: list[Nodes]
     settled: bool
     misfits: np.ndarray
+    nodes: list[Nodes] | None = None
     gaps: np.ndarray | None = None
 
     @property
@@ -71,7 +75,7 @@ def shoot(
         states = problem.starts(values)[:, log]
         slopes = np.tile(problem.slopes(log), (len(points), 1, 1))
         edges = experiment.edges()
-        for first, last in zip(edges, edges[1:], strict=False):
+        for first, last in pairwise(edges):
             allowed = np.where(arrived, patience, 0)
             runs = experiment.run(values[:, :count], states, first, last, allowed)
             each(log, states, slopes[:, count:].copy(), runs)
@@ -86,7 +90,9 @@ def shoot(
     return Shots(squares, gradient, curvature, steps / sum(e.last for e in problem.experiments))
 
 
-def descend(problem: Problem, points: np.ndarray, tell: Callable[[], None]) -> Solution | None:
+def descend(
+    problem: Problem, points: np.ndarray, progress: Progress | None = None
+) -> Solution | None:
     """The best minimum that these guesses lead to, or None if the plant runs from none."""
     points, ranks = points.copy(), np.arange(len(points))
     shots = shoot(problem, points, np.where(ranks == 0, np.inf, _PATIENCE**2))
@@ -119,13 +125,14 @@ def descend(problem: Problem, points: np.ndarray, tell: Callable[[], None]) -> S
             old[live[better]] = new[better]
         misfits[live] = problem.misfit(shots.squares[live])
         history.append(misfits.copy())
-        tell()
+        if progress is not None:
+            progress(int((~going).sum()), len(points))
     best = misfits.argmin()
-    nodes = _nodes(problem, points[best])
-    return Solution(problem, points[best], shots.squares[best], nodes, not going[best], misfits)
+    return Solution(problem, points[best], shots.squares[best], not going[best], misfits)
 
 
-def _nodes(problem: Problem, point: np.ndarray) -> list[Nodes]:
+def nodes_along(problem: Problem, point: np.ndarray) -> list[Nodes]:
+    """For each log, the states at the start of each page of one whole run."""
     found: list[list[Any]] = [[] for _ in problem.experiments]
     shoot(problem, point[None], each=lambda log, *run: found[log].append(run[:2]))
     return [

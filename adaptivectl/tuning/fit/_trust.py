@@ -25,7 +25,11 @@ class Step(NamedTuple):
 
 
 def step(
-    problem: Problem, points: np.ndarray, gradient: np.ndarray, curvature: np.ndarray, radius: np.ndarray
+    problem: Problem,
+    points: np.ndarray,
+    gradient: np.ndarray,
+    curvature: np.ndarray,
+    radius: np.ndarray,
 ) -> Step:
     """For a cost that changes by 2 gradient . d + d . curvature . d, with d a change in values."""
     reach = problem.space.reach(points)

@@ -8,7 +8,7 @@ import scipy.signal
 
 from ...loop import short_way
 from ._experiment import Experiment
-from ._single import Nodes, Solution
+from ._single import Nodes, Solution, nodes_along
 
 # A number is undetermined if this much of it lies along directions that the data do not see.
 _UNSEEN_SHARE = 1e-3
@@ -29,7 +29,8 @@ class Trace(NamedTuple):
 def traces(solution: Solution) -> list[Trace]:
     problem = solution.problem
     parameters = problem.space.values(solution.point)[: problem.parameter_count]
-    pairs = zip(problem.experiments, solution.nodes, strict=True)
+    found = solution.nodes or nodes_along(problem, solution.point)
+    pairs = zip(problem.experiments, found, strict=True)
     return [_trace(experiment, parameters, nodes) for experiment, nodes in pairs]
 
 
