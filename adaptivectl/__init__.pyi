@@ -44,8 +44,10 @@ from .results._storage import save as save
 from .results._tables import save_csv as save_csv
 from .runs._bench import bench as bench
 from .runs._compare import compare as compare
+from .runs._csv import load_log as load_log
 from .runs._csv import load_starts as load_starts
 from .runs._csv import load_table as load_table
+from .runs._log import Log as Log
 from .runs._replay import replay as replay
 from .runs._simulate import Run as Run
 from .runs._simulate import simulate as simulate
@@ -59,6 +61,7 @@ from .runs._sweep import sweep as sweep
 from .streaming._chunks import open_stream as open_stream
 from .streaming._stream import stream as stream
 from .studies import load_study as load_study
+from .tuning.fit._fit import fit as fit
 from .tuning.gradient._gradient import gradient as gradient
 from .tuning.tune._trade_off import trade_off as trade_off
 from .tuning.tune._tune import tune as tune

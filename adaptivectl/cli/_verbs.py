@@ -270,6 +270,26 @@ def export(
     _finish(job, *job.save(exported), repr(exported))
 
 
+@_verb("fit my-study.toml", "simulate results/my-study-fit.toml")
+def fit(job: Job) -> None:
+    """Fit the plant to logs, and write the fitted study and plausible draws of the plant."""
+    import pandas as pd
+
+    study = job.read("fit", ac.fit)
+    fitted = job.run(ac.fit)
+    dataset, stem = job.save(fitted)
+    values = {k: v for k, v in fitted.parameters.items() if k not in fitted.plant.state_names}
+    if values:
+        fitted_study = study.with_loop(study.loop.with_parameters(values))
+        job.files.append(fitted_study.save(f"{stem}.toml", overwrite=job.overwrite))
+        draws = pd.DataFrame(fitted.draws().columns)
+        job.files.append(ac.save_csv(draws, f"{stem}.draws.csv", overwrite=job.overwrite))
+    second: Any = {"validation": functools.partial(ac.plots.plot, fitted.validation)}
+    _finish(job, dataset, stem, fitted.message, **second if fitted.validation else {})
+    if not fitted.succeeded:
+        raise typer.Exit(Exit.NOT_ACHIEVED)
+
+
 @_verb("reproduce single-neuron --out results")
 def reproduce(
     output: Output,

@@ -128,7 +128,7 @@ class Function(Waveform):
 class Table(Waveform):
     """`values` at `times`, joined by lines or held. Outside the table, the end values hold.
 
-    `values` has one row for each time, and may have several columns.
+    `values` has one row for each time, and may have several columns. A repeated time is a jump.
     """
 
     times: Real
@@ -144,7 +144,7 @@ class Table(Waveform):
         check_shape("Table's values", self.values, shape, why="one row for each time")
         if not is_traced(self.times):
             times = np.asarray(self.times)
-            for row in np.flatnonzero(np.diff(times) <= 0)[:1]:
+            for row in np.flatnonzero(np.diff(times) < 0)[:1]:
                 raise InputError(
                     f"Table's times go from {times[row]:g} to {times[row + 1]:g} at index "
                     f"{row + 1}. Give times that increase."

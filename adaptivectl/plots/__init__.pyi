@@ -2,6 +2,7 @@ from ._animations import animate as animate
 from ._animations import save_animation as save_animation
 from ._animations import scene_for as scene_for
 from ._basin_map import basin_map as basin_map
+from ._fit import fit_and_residuals as fit_and_residuals
 from ._from_papers import estimate_over_map as estimate_over_map
 from ._many_dimensions import projections as projections
 from ._many_dimensions import share_curve as share_curve

@@ -90,6 +90,11 @@ def _held_out(result: xr.Dataset) -> Any:
     return result["held_out"].transpose("measure", ...).to_pandas().rename_axis(columns=None)  # type: ignore[union-attr]
 
 
+def _estimates(result: xr.Dataset) -> pd.DataFrame:
+    shown = ["value", "standard_error", "low", "high", "determined"]
+    return as_frame(result[shown if "value" in result else ["rmse"]])
+
+
 def _best_rates(result: xr.Dataset) -> pd.DataFrame:
     rates = result["throughput"]
     best = {"best runs a second": rates.max("size"), "at size": rates.idxmax("size").astype(int)}
@@ -124,6 +129,7 @@ KINDS: dict[str | None, Kind] = {
     "tuning": Kind(_held_out, lambda _: {"": "tuning_history"}),
     "trade_off": Kind(figures=lambda _: {"": "trade_off"}),
     "export": Kind(_vector_peaks, lambda _: {"": "trajectory"}),
+    "fit": Kind(_estimates, lambda _: {"": "fit_and_residuals"}),
     "bench": Kind(_best_rates, lambda _: {"": "throughput"}),
     **dict.fromkeys(("margins", "nearest_failure", "estimate_check"), Kind()),
 }

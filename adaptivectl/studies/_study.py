@@ -52,6 +52,7 @@ VERBS = {
     "export": ("export_c",),
     "bench": ("bench",),
     "tune": ("tune",),
+    "fit": ("fit",),
 }
 _SHIPPED = Path(__file__).with_name("shipped")
 _OWN_KEYS = ("format", "description", "parameters", *LOOP_KEYS, *VERBS)

@@ -15,7 +15,7 @@ from .._errors import InputError, unknown
 OWN = re.compile(r"(.+\.py):([\w.]+)")
 _PARTS = ("plants", "controllers", "adaptation", "loop.waveforms", "loop.metrics")
 _OTHERS = {
-    "adaptivectl": ("Grid", "Box", "Ball", "Points", "load_starts", "load_table"),
+    "adaptivectl": ("Grid", "Box", "Ball", "Points", "load_starts", "load_table", "load_log"),
     "adaptivectl.loop": ("Hardware",),
     "adaptivectl.loop.measuring._metric": ("WeightedSum", "Windowed"),
     __name__: ("linspace", "geomspace"),

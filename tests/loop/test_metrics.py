@@ -105,7 +105,7 @@ def test_waveform_values_and_derivatives():
     wave = w.Sine(2, 3) + w.Function(lambda t: jnp.exp(-t))
     assert wave.derivative(0.4, 2)[0] == pytest.approx(-18 * np.sin(1.2) + np.exp(-0.4))
     with pytest.raises(ac.InputError, match="Give times that increase"):
-        w.Table([0, 1, 1], [0, 1, 2])
+        w.Table([0, 2, 1], [0, 1, 2])
 
 
 def test_unknown_signal_suggests_the_nearest(chain):
