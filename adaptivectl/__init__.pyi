@@ -24,6 +24,7 @@ from .export._export import export_c as export_c
 from .export._export import export_fmu as export_fmu
 from .export._stepper import Stepper as Stepper
 from .loop import Action as Action
+from .loop import Change as Change
 from .loop import ClosedLoop as ClosedLoop
 from .loop import Controller as Controller
 from .loop import Hardware as Hardware
@@ -34,6 +35,7 @@ from .loop import Plant as Plant
 from .loop import Positive as Positive
 from .loop import Real as Real
 from .loop import Reason as Reason
+from .loop import Reset as Reset
 from .loop import Snapshot as Snapshot
 from .loop import Trend as Trend
 from .loop import metrics as metrics

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from .._errors import InputError
-from ..loop import NonNegative, Part, Positive, Real, check_shape, is_traced, length
+from ..loop import NonNegative, Part, Positive, Real, check_shape, continuous, is_traced, length
 
 
 class Learning(NamedTuple):
@@ -113,6 +113,11 @@ class DeadZone(Modification):
         return jnp.where(self.width > 0, share, 1) * rate
 
 
+@continuous  # where it is used, the rate has no jump
+def _by_sign(value: Array, positive: Array, otherwise: Array | float) -> Array:
+    return jnp.where(value > 0, positive, otherwise)
+
+
 class Projection(Modification):
     """Keeps each weight from `lower` to `upper`, or else the norm of them all within `radius`.
 
@@ -151,13 +156,13 @@ class Projection(Modification):
         weights = learning.weights
         if self.radius is None:
             lower, upper = self._fitting("lower", weights), self._fitting("upper", weights)
-            room = jnp.where(rate > 0, upper - weights, weights - lower)
+            room = _by_sign(rate, upper - weights, weights - lower)
             return rate * jnp.clip(room / (self.layer * (upper - lower) / 2), 0, 1)
         depth = jnp.clip(1 + (length(weights) / self.radius - 1) / self.layer, 0, 1)
         # Scaled by the gain, since the Lyapunov function measures the weights by its inverse.
         normal = learning.gain * weights
         scale = jnp.sum(normal * weights)
-        outward = jnp.maximum(jnp.sum(rate * weights), 0) / jnp.where(scale > 0, scale, 1)
+        outward = jnp.maximum(jnp.sum(rate * weights), 0) / _by_sign(scale, scale, 1.0)
         return rate - depth * outward * normal
 
     def confine(self, stepped: Array, weights: Array) -> Array:

@@ -9,10 +9,13 @@ from ._model_reference import DirectMRAC as DirectMRAC
 from ._model_reference import IndirectMRAC as IndirectMRAC
 from ._nested_saturation import NestedSaturation as NestedSaturation
 from ._pid import PID as PID
+from ._relay import Relay as Relay
 from ._single_neuron import SingleNeuron as SingleNeuron
 from ._sliding_mode import SlidingMode as SlidingMode
 from ._state_feedback import StateFeedback as StateFeedback
 from ._state_feedback import wrapped as wrapped
+from ._super_twisting import AdaptiveSuperTwisting as AdaptiveSuperTwisting
+from ._super_twisting import SuperTwisting as SuperTwisting
 from ._two_stage_neural import TwoStageNeural as TwoStageNeural
 from ._vehicle_laws import AircraftLaw as AircraftLaw
 from ._vehicle_laws import RobotLaw as RobotLaw

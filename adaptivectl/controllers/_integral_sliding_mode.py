@@ -139,7 +139,7 @@ class IntegralSlidingMode(Controller):
     - `networks`: they estimate a, in place of the model's.
     - `known_disturbance`: D, as a waveform. The paper's laws read it, which no real one can.
     - `slope` (the paper's lambda), `alpha`, `eta`, `kappa`: one number, or one for each axis.
-    - `boundary`: likewise. None puts sign(s) in place of tanh, and needs a sample time.
+    - `boundary`: likewise. None puts sign(s) in place of tanh.
     """
 
     model: FullyActuatedPlant
@@ -216,7 +216,7 @@ class IntegralSlidingMode(Controller):
 
 
 class ReachingLaw(Controller):
-    """Classical sliding mode for any `FullyActuatedPlant`. It switches, so give it a sample time.
+    """Classical sliding mode for any `FullyActuatedPlant`.
 
         e = q - qd      s = e' + slope e      s' = -eta sign(s) - kappa s
         u = B^-1 (qd'' - slope e' - eta sign(s) - kappa s - f(q, q', a))

@@ -34,7 +34,7 @@ class SlidingMode(Controller):
     - `model`: the nominal plant, which gives f and g. Its whole state must be measured.
     - `surface`: of shape (inputs, states).
     - `gain`, `layer`, `limit`: one number, or one for each input. A layer of zero gives the sign
-      law, which needs a sample time.
+      law.
     """
 
     model: Plant
@@ -72,7 +72,8 @@ class SlidingMode(Controller):
         check_shape("What SlidingMode measures", x, surface.shape[1:], why="its model's state")
         s = surface @ deviation(t, x, r)
         smooth = jnp.tanh(s / jnp.where(self.layer > 0, self.layer, 1))
-        switch = self.gain * jnp.where(self.layer > 0, smooth, jnp.sign(s))
+        sharp = jnp.sign(jnp.where(self.layer > 0, 1, s))  # so that a smooth law meets no surface
+        switch = self.gain * jnp.where(self.layer > 0, smooth, sharp)
         f, g = self._affine_parts(t, x)
         drift, authority = surface @ difference(f, r.derivative(t)), surface @ g
         if authority.size == 1:  # a division compiles sooner than a factorisation

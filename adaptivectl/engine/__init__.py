@@ -7,6 +7,8 @@ from ._rounding import term_sizes
 from ._supervision import Accuracy, positive_scalar
 from ._system import (
     Ending,
+    Event,
+    Leeway,
     Sizes,
     Span,
     Stop,
@@ -27,3 +29,7 @@ from .derivatives._switches import Watched
 from .derivatives._ties import postponed, timing_leaves
 from .events._dependence import is_affine
 from .methods._curves import Quintic, largest_size, may_exceed
+from .switching._log import Change, Events
+from .switching._modes import Modes, Switching
+from .switching._motion import Model, one_side
+from .switching._sites import continuous

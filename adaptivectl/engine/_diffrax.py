@@ -251,7 +251,7 @@ class _Stepper(diffrax.AbstractAdaptiveSolver):
             judged = judged._replace(crowding=greater(crowding, judged.crowding))
             # `response` overstates an implicit step's, so doubt could feed on itself.
             gauge = gauge._replace(doubt=lesser(gauge.doubt, resolution(y1.dtype) * gauge.peak))
-        end = leg.conclude(y0._replace(gauge=gauge), t0, t1, attempt)
+        end = leg.conclude(self.accuracy, y0._replace(gauge=gauge), t0, t1, attempt)
         dense_info = {"info": info, "memory": y0.memory, "end": end}
         return (
             end,
@@ -286,7 +286,8 @@ class _Controller(diffrax.AbstractAdaptiveStepSizeController):
         error_order: Any,
     ) -> Any:
         step = 1e-6 * jax.lax.stop_gradient(t1)
-        watch = Watch.start(args.check(self.unravel(y0.y), y0.tally), step)
+        reason = args.check(self.unravel(y0.y), y0.tally)
+        watch = Watch.start(reason, step, has_guards=args.has_guards)
         return self._step_end(args, t0, step, y0), watch
 
     def adapt_step_size(
@@ -303,7 +304,7 @@ class _Controller(diffrax.AbstractAdaptiveStepSizeController):
         watch, marks = controller_state, frozen(y_error)
         running = watch.reason == Stop.NONE
         keep = watch.accepts(marks) & running
-        t, point = choose(keep, (t1, y1_candidate), (t0, y0))
+        t, point = choose(keep, (y1_candidate.time(t1), y1_candidate), (t0, y0))
         updated = watch.after_step(
             self.accuracy,
             t=frozen(t),
@@ -317,7 +318,7 @@ class _Controller(diffrax.AbstractAdaptiveStepSizeController):
         watch = choose(running, updated, watch)
         results: Any = diffrax.RESULTS
         result = results.where(watch.reason == 0, results.successful, results.event_occurred)
-        return keep, t, self._step_end(args, t, watch.step, point), False, watch, result
+        return keep, t, self._step_end(args, t, watch.length, point), False, watch, result
 
     def _step_end(self, system: System, t: Array, step: Array, point: Point) -> Array:
         return lesser(t + step, Leg.starting_at(system, self.unravel, t, point.memory).end)

@@ -15,7 +15,7 @@ from ._rounding import rounding_in
 from ._system import greater, lesser
 
 # In units of `rtol`: the share of its peak that a number may be off by, and that of its motion.
-_PEAK_SHARE, _MOTION_SHARE = 0.01, 500.0
+_PEAK_SHARE, _MOTION_SHARE, _MOTION_SHARE_AMONG_EVENTS = 0.01, 500.0, 10.0
 # The cap swings with each number's phase, so steps aim well below it, and are seldom rejected.
 _AIM_BELOW_CAP = 3.0
 _LOOSEST_MOTION_SHARE = 0.01
@@ -52,13 +52,15 @@ class Stride(NamedTuple):
 
 class Tolerances(NamedTuple):
     """`atol` is None unless given. `scales` are declared sizes, or None. Only the numbers that are
-    `coupled` to the field can grow again.
+    `coupled` to the field can grow again. `among_events`, a small motion's errors decide
+    when the next one comes, so the cap is tighter.
     """
 
     rtol: Array
     atol: Array | None
     scales: Array | None
     coupled: Any
+    among_events: Array | None = None
 
     def absolute(self, peak: Array) -> Array:
         if self.atol is not None:
@@ -67,7 +69,10 @@ class Tolerances(NamedTuple):
 
     @property
     def motion_share(self) -> Array:
-        return lesser(_MOTION_SHARE * self.rtol, _LOOSEST_MOTION_SHARE)
+        share: Any = _MOTION_SHARE
+        if self.among_events is not None:
+            share = jnp.where(self.among_events, _MOTION_SHARE_AMONG_EVENTS, share)
+        return lesser(share * self.rtol, _LOOSEST_MOTION_SHARE)
 
 
 class Gauge(NamedTuple):

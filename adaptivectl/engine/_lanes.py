@@ -110,7 +110,8 @@ class Lanes(eqx.Module):
         pace = jnp.where(point.y == 0, 0, abs(rate) / abs(point.y)) * system.t1
         step = system.t1 / lesser(greater(mean_square(pace) ** 0.5, 1e3), 1e6)
         peaks = None if tangents is None else jnp.zeros_like(tangents.point.y)
-        return _Lane(position, tangents, peaks, t, Watch.start(reason, step))
+        watch = Watch.start(reason, step, has_guards=self.system.has_guards)
+        return _Lane(position, tangents, peaks, t, watch)
 
     def step(self, row: Array, lane: _Lane) -> _Lane:
         def advance(row: Array, position: _Position) -> tuple[_Position, Array, Any]:
@@ -121,16 +122,20 @@ class Lanes(eqx.Module):
             field = subroutine(leg.field)
             if self.system.has_breaks:
                 rate = field(t, point.y)
-            step = lesser(lane.watch.step, frozen(row[-1])) if self.implicit else lane.watch.step
+            step = lane.watch.length
+            step = lesser(step, frozen(row[-1])) if self.implicit else step
             t_next = lesser(t + step, leg.end)
             attempt = self.method.attempt(field, t, t_next - t, point.y, rate)
             marks, next_gauge = leg.judge(
                 self.accuracy, point, t, t_next, attempt, lane.watch.missed, self.axis
             )
-            found, point = marks(point.gauge), leg.conclude(point, t, t_next, attempt)
+            found, point = (
+                marks(point.gauge),
+                leg.conclude(self.accuracy, point, t, t_next, attempt),
+            )
             stiff_steps = self._stiff_steps(lane, leg.system.t1, t_next - t, attempt)
             judged = found, stiff_steps, next_gauge()
-            return _Position(t_next, point, attempt.rate), attempt.error, judged
+            return _Position(point.time(t_next), point, attempt.rate), attempt.error, judged
 
         old, system = lane.position, self._bound(row)
         (new, _, judged), pushed = self._differentiate(advance, row, old, lane.tangents)
@@ -153,7 +158,8 @@ class Lanes(eqx.Module):
         position, tangents, peaks = choose(accepted, (new, tangents, peaks), lane[:3])
         # Only a step that failed can raise the gauge's floor. That takes many registers, so it is
         # chosen last, once the stages' rates are done with.
-        gauge = choose(~accepted, gauge, old.point.gauge)._replace(peak=position.point.gauge.peak)
+        kept = new.point.gauge if self.system.has_guards else old.point.gauge
+        gauge = choose(~accepted, gauge, kept)._replace(peak=position.point.gauge.peak)
         position = position._replace(point=position.point._replace(gauge=gauge))
         verdict = system.check(self._unravel(new.point.y), position.point.tally)
         watch = lane.watch.after_step(

@@ -9,13 +9,28 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PyTree
 
+from ..compiler import subroutine
 from ._gauge import Gauge, Stride, Tolerances
 from ._supervision import LONGEST_STEP, Accuracy, Marks, Watch
-from ._system import Ending, Sizes, Span, System, afresh, choose, frozen, lesser, random_shares
+from ._system import (
+    Ending,
+    Event,
+    Leeway,
+    Sizes,
+    Span,
+    System,
+    afresh,
+    choose,
+    frozen,
+    greater,
+    lesser,
+    random_shares,
+)
 from .derivatives._crossing import across_jump
 from .events._lookout import look
 from .events._surfaces import Surfaces
 from .methods._methods import Attempt
+from .switching._landing import Footing, landing, reach
 
 # How far a value may be from the true one, in the errors that a step is allowed.
 _ERRORS_ADDED_UP = 30.0
@@ -32,13 +47,19 @@ class Point(NamedTuple):
     memory: PyTree
     tally: PyTree
     gauge: Gauge
+    footing: Footing | None
+
+    def time(self, end: Array) -> Array:
+        """Its time, after a step that was taken to `end`."""
+        return end if self.footing is None else end - self.footing.ago
 
 
 def first_point(system: System) -> tuple[Point, Callable[[Array], PyTree]]:
     """The point at time 0, and the function that restores the structure of its `y`."""
     y, memory = system.initial()
     flat, unravel = ravel_pytree(y)
-    return Point(flat, memory, system.start_tally(y, memory), Gauge.start(flat)), unravel
+    footing = Footing.start(system.t1) if system.has_guards else None
+    return Point(flat, memory, system.start_tally(y, memory), Gauge.start(flat), footing), unravel
 
 
 class Leg(NamedTuple):
@@ -89,6 +110,14 @@ class Leg(NamedTuple):
 
         return at
 
+    def _leeway(self, accuracy: Accuracy, gauge: Gauge, step: Array, *ends: Array) -> Leeway:
+        tolerances, size = self.tolerances(accuracy, ends[0]), greater(*map(abs, ends))
+        allowed = tolerances.rtol * size + tolerances.absolute(gauge.peak) + gauge.floor
+        return frozen(Leeway(self.unravel(allowed), step))
+
+    def _guards(self, leeway: Leeway) -> Callable[[Array, Array], Array]:
+        return subroutine(lambda t, y: self.system.guards(t, self.unravel(y), self.memory, leeway))
+
     def judge(
         self,
         accuracy: Accuracy,
@@ -119,13 +148,21 @@ class Leg(NamedTuple):
         stride = stride_between(y0, y1)
         tolerances = leg.tolerances(accuracy, y0)
 
+        shorter = None
+        if point.footing is not None:
+            guards = leg._guards(leg._leeway(accuracy, gauge, t1 - t0, y0, y1))
+            hair = point.footing.hair(t0, leg.system.t1)
+            tolerances = tolerances._replace(among_events=point.footing.is_among_events(t0))
+            shorter = reach(lambda f: guards(*frozen(at(f))), t1 - t0, hair)
+
         def marks(gauge: Gauge) -> Marks:
             error, aim = gauge.weigh(tolerances, stride)
             strict, _ = gauge.weigh(tolerances, stride._replace(rough=jnp.bool_(False)))
             jumps = jnp.asarray(sight.jumped | surfaces.is_opaque, error.dtype)
             # Time cannot place a jump any more closely than a brief step does.
             across = jnp.where(brief, 0, _JUMP_UNDERRATED**2).astype(error.dtype)
-            found = Marks(error, aim, sight.crowding, jnp.where(sight.near, strict, 0), jumps)
+            roughness = jnp.where(sight.near, strict, 0)
+            found = Marks(error, aim, sight.crowding, roughness, jumps, shorter)
             return choose(sight.jumped, found.times(across), found)
 
         def raised() -> tuple[Array, ...]:
@@ -137,9 +174,21 @@ class Leg(NamedTuple):
         wanted = doubted & (marks(gauge).error > 1) & (brief | ~sight.crossed)
         return marks, lambda: Gauge(gauge.peak, *_only_if(wanted, raised, gauge[1:], axis))
 
-    def conclude(self, point: Point, t0: Array, t1: Array, attempt: Attempt) -> Point:
-        """The point after a step from `t0` to `t1`."""
+    def conclude(
+        self, accuracy: Accuracy, point: Point, t0: Array, t1: Array, attempt: Attempt
+    ) -> Point:
+        """The point after a step from `t0` to `t1`, or at the event that it has just passed."""
         path, y0, y1 = self._path(t0, t1, point.y, attempt), point.y, attempt.y
+        footing, event, leeway = point.footing, None, None
+        if footing is not None:
+            leeway = self._leeway(accuracy, point.gauge, t1 - t0, y0, y1)
+            (t, y), length = path(1.0), t1 - t0
+            hair = footing.hair(t0, self.system.t1)
+            found = landing(self._guards(leeway), (t, y), attempt.slopes[1] / length, length, hair)
+            footing, t1 = footing.after(t1, length, found), t1 - found.ago
+            path = _cut_short(path, attempt, found.ago, frozen(length))
+            y1 = path(1.0)[1]
+            event = Event(self.inside(t1), found.which, found.sharp, (t, self.unravel(y)))
 
         def at(fraction: Array | float) -> tuple[Array, PyTree]:
             t, y = path(fraction)
@@ -159,9 +208,15 @@ class Leg(NamedTuple):
         parts = (jnp.floor(frozen(t * (1 / (LONGEST_STEP * self.system.t1)))) for t in (t0, t1))
         y1 = point.gauge.unsettled(y0, y1, jnp.not_equal(*parts))
         if not self.system.has_breaks:
-            return Point(y1, self.memory, tally, gauge)
-        y, memory = self.system.cross_break(t1, self.unravel(y1), self.memory)
-        return Point(ravel_pytree(y)[0], memory, tally, gauge)
+            return Point(y1, self.memory, tally, gauge, footing)
+        y, memory = self.unravel(y1), self.memory
+        if event is not None:
+            y, memory = self.system.switch(event, y, memory)
+        y, memory = self.system.cross_break(t1, y, memory)
+        if leeway is not None:
+            y, memory, noise = self.system.settle(t1, y, memory, leeway)
+            gauge = gauge._replace(floor=greater(ravel_pytree(noise)[0], gauge.floor))
+        return Point(ravel_pytree(y)[0], memory, tally, gauge, footing)
 
     def ending(
         self, accuracy: Accuracy, t: Array, point: Point, rate: Array, watch: Watch
@@ -178,6 +233,23 @@ class Leg(NamedTuple):
         sizes = Sizes(self.unravel(gauge.peak), self.unravel(blur))
         state = self.unravel(point.y), self.unravel(rate), point.memory, point.tally
         return Ending(t, *state, sizes, watch.reason, watch.steps, watch.jumps > 0)
+
+
+def _cut_short(path: Callable[[Any], Any], attempt: Attempt, by: Array, length: Array) -> Any:
+    """The path of a step, ending earlier `by` a time that is next to nothing."""
+
+    def at(fraction: Array | float) -> tuple[Array, Array]:
+        t, y = path(fraction)
+        if isinstance(fraction, float) and fraction in (0, 1):
+            slope = attempt.slopes[1]
+        else:
+            here = jnp.asarray(fraction, length.dtype)
+            slope = jax.jvp(attempt.dense, (here,), (jnp.ones_like(here),))[1]
+        if isinstance(fraction, float) and fraction == 0:
+            return t, y
+        return t - fraction * by, y - (fraction * by / length) * frozen(slope)
+
+    return at
 
 
 def _only_if(wanted: Array, work: Callable[[], Any], otherwise: Any, axis: str | None) -> Any:

@@ -14,6 +14,8 @@ from ._system import Stop, choose, greater, is_traced, lesser
 
 # No step is longer than this share of the run, so that a system at rest still gets looked at.
 LONGEST_STEP = 1 / 32
+# Events alone shorten no step below this share.
+_LEAST_NEAR_EVENTS = 1e-6
 
 # A PI controller: unlike a plain I controller it does not keep overshooting the stability
 # limit, where a settled run spends most of its time. Gains are divided by the error order.
@@ -88,7 +90,8 @@ class Marks(NamedTuple):
     """How a step did. It passes if neither its mean square `error` nor its `crowding`, its length
     over the longest that hides nothing, is above 1. `aim` is the error that the next step is
     chosen by. `roughness` is its error near a switch, with
-    no allowance made for that. `jumps` is 1 if it may have crossed a jump.
+    no allowance made for that. `jumps` is 1 if it may have crossed a jump. If it ran past an
+    event, it fails, and `reach` is the finite length to try in its place.
     """
 
     error: Array
@@ -96,6 +99,7 @@ class Marks(NamedTuple):
     crowding: Array
     roughness: Array
     jumps: Array
+    reach: Array | None
 
     def times(self, factor: Array | float) -> "Marks":
         return self._replace(error=factor * self.error, aim=factor * self.aim)
@@ -106,7 +110,7 @@ class Watch(NamedTuple):
 
     `step` is the one to try next. `held_step` is the one to go back to after a probe, and zero at
     other times. `missed` says that the last step's error was too large, and `jumps` counts the
-    steps that may have crossed one.
+    steps that may have crossed one. `reach` is that of the last step's marks.
     """
 
     step: Array
@@ -117,14 +121,22 @@ class Watch(NamedTuple):
     debt: Array
     held_step: Array
     reason: Array
+    reach: Array | None
 
     @classmethod
-    def start(cls, reason: Array, step: Array) -> "Watch":
+    def start(cls, reason: Array, step: Array, *, has_guards: bool) -> "Watch":
         zero = jnp.zeros_like(step)
-        return cls(step, zero, jnp.bool_(False), zero, jnp.int32(0), zero, zero, reason)
+        reach = zero + jnp.inf if has_guards else None
+        return cls(step, zero, jnp.bool_(False), zero, jnp.int32(0), zero, zero, reason, reach)
+
+    @property
+    def length(self) -> Array:
+        """That of the next step."""
+        return self.step if self.reach is None else lesser(self.reach, self.step)
 
     def accepts(self, marks: Marks) -> Array:
-        return (marks.error <= 1) & (self._crowding(marks) <= 1)
+        passes = (marks.error <= 1) & (self._crowding(marks) <= 1)
+        return passes if marks.reach is None else passes & (marks.reach == jnp.inf)
 
     def _crowding(self, marks: Marks) -> Array:
         """A probe for chattering must not be steered round the switch."""
@@ -147,7 +159,7 @@ class Watch(NamedTuple):
         **Arguments:** `t`, the time reached; `tried`, the step's length; `order`, that of its
         error; `verdict`, the system's own check of an accepted step.
         """
-        error, aim, _, roughness, jumps = marks
+        error, aim, _, roughness, jumps, reach = marks
         log_error = _rough_log2(greater(1e-12, aim))  # NaN gives a large number
         per_order = 0.5 / order  # a half, because the error is squared
         exponent = jnp.where(
@@ -163,9 +175,17 @@ class Watch(NamedTuple):
         step = jnp.where(step * crowding > length, length / crowding, step)
         if has_breaks:  # a step cut short by a break says little about the next one
             step = jnp.where(accepted & (tried < 0.99 * self.step), greater(step, self.step), step)
+        if reach is not None:  # a step far longer than its event's distance places that poorly
+            nearer = greater(greater(self.step * 0.25, 4 * reach), _LEAST_NEAR_EVENTS * t1)
+            kept = jnp.where(error <= 1, self.step, step)
+            step = jnp.where(reach < jnp.inf, lesser(nearer, kept), step)
         log_error = jnp.where(accepted, greater(log_error, _LOG2_LEAST_LAST_ERROR), self.log_error)
         proposed = self._replace(
-            step=step, log_error=log_error, missed=~(error <= 1), jumps=self.jumps + jumps
+            step=step,
+            log_error=log_error,
+            missed=~(error <= 1),
+            jumps=self.jumps + jumps,
+            reach=reach,
         )
         return proposed._supervised(accuracy, t, t1, error, roughness, verdict)
 

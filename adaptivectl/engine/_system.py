@@ -22,6 +22,8 @@ class Stop(enum.IntEnum):
     STEP_TOO_SMALL = 4
     STEP_LIMIT = 5
     CHATTERING = 6
+    REPELLING = 7
+    ENDLESS_RESETS = 8
 
 
 class Sizes(NamedTuple):
@@ -60,6 +62,25 @@ class Ending(NamedTuple):
     reason: Array
     steps: Array
     may_have_jumped: Array
+
+
+class Leeway(NamedTuple):
+    """The error allowed in each number of `y`, on a `step` of this length."""
+
+    y: PyTree
+    step: Array
+
+
+class Event(NamedTuple):
+    """`which` guard, if any, was broken at `t`, and the time and the state just `beyond` that.
+
+    It is `sharp` if the guard passed through zero, and did not jump.
+    """
+
+    t: Array
+    which: Array
+    sharp: Array
+    beyond: tuple[Array, PyTree]
 
 
 class System(eqx.Module):
@@ -105,7 +126,9 @@ class System(eqx.Module):
         """The rate of `y`."""
 
     def plain_field(self, t: Array, y: PyTree, memory: PyTree) -> PyTree:
-        """`field`, with zeros for any part that an engine has added for its own use."""
+        """`field`, with zeros for any part that an engine has added for its own use. It shows
+        only the switches that no guard follows.
+        """
         return self.field(t, y, memory)
 
     def watched(self, t: Array, y: PyTree, memory: PyTree) -> PyTree:
@@ -127,6 +150,25 @@ class System(eqx.Module):
     @abc.abstractmethod
     def cross_break(self, t: Array, y: PyTree, memory: PyTree) -> tuple[PyTree, PyTree]:
         """`y` and `memory` after a step that ended at `t`; unchanged if no break is due."""
+
+    @property
+    def has_guards(self) -> bool:
+        """Whether it has events, which are breaks that depend on the state. If so, `has_breaks`."""
+        return False
+
+    def guards(self, t: Array, y: PyTree, memory: PyTree, leeway: Leeway) -> Array:
+        """Numbers that stay positive until an event."""
+        raise NotImplementedError
+
+    def switch(self, event: Event, y: PyTree, memory: PyTree) -> tuple[PyTree, PyTree]:
+        """`y` and `memory` after a step that may have ended on an event, before `cross_break`."""
+        raise NotImplementedError
+
+    def settle(self, t: Array, y: PyTree, memory: PyTree, leeway: Leeway) -> Any:
+        """`y` and `memory` after `cross_break`, with any drift from a constraint taken out, and
+        the rounding that the constraints put into a step of `y`.
+        """
+        raise NotImplementedError
 
     @abc.abstractmethod
     def start_tally(self, y: PyTree, memory: PyTree) -> PyTree:
@@ -161,6 +203,10 @@ class Wrapper(System):
     @property
     def has_breaks(self) -> bool:
         return self.system.has_breaks
+
+    @property
+    def has_guards(self) -> bool:
+        return self.system.has_guards
 
     @property
     def jump_refusal(self) -> str:

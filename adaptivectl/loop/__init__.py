@@ -1,6 +1,6 @@
 """What a loop is: its parts, its hardware, its signals and what is measured of them."""
 
-from ..engine import is_traced
+from ..engine import Change, Events, continuous, is_traced
 from ._angles import has_angles, short_way, wrapped
 from ._balancing import balancing, rank
 from ._closed_loop import ClosedLoop
@@ -10,6 +10,7 @@ from ._hardware import Hardware
 from ._parameters import parameter, parameter_paths, parameter_sign
 from ._part import NonNegative, Part, Positive, Real, check_shape, describe
 from ._plant import Plant, state_scales
+from ._resets import Reset
 from ._slopes import ROUNDING, Local, Slope, beside, in_batches
 from ._snapshot import Snapshot
 from .judging._course import Trend

@@ -1,7 +1,7 @@
 """The control law, with whatever it learns or filters."""
 
 import abc
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, PyTree
 
 from .._errors import InputError
 from ._part import Part, check_shape
+from ._resets import Reset
 from .waveforms import Waveform
 
 
@@ -64,6 +65,12 @@ class Controller(Part):
         """The state one sample later, on sampled hardware. By default, forward Euler."""
         rate = self.act(t, x, state, r).rate
         return jax.tree.map(lambda value, slope: value + sample_time * slope, state, rate)
+
+    def resets(
+        self, t: Array, x: Float[Array, " outputs"], state: PyTree, r: Waveform
+    ) -> Sequence[Reset]:
+        """Jumps in the state, as in a relay with hysteresis or a reset integrator."""
+        return ()
 
     def tracking_error(
         self, t: Array, x: Float[Array, " outputs"], state: PyTree, r: Waveform

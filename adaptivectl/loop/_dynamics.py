@@ -13,6 +13,7 @@ from ..engine import choose, is_affine
 from ._angles import short_way, with_angles
 from ._controller import Action, as_state, shaped_like
 from ._part import check_shape
+from ._resets import checked_resets
 from ._snapshot import Names, Snapshot
 from ._wiring import Wiring
 from .waveforms import Waveform, earliest, first_after
@@ -148,6 +149,22 @@ class Dynamics(NamedTuple):
             t, state.x, u, outputs, controller_state, {**signals, **action.signals}, names
         )
         return State(rate, action.rate, slew), seen
+
+    def resets(self, t: Array, state: State, held: Held | None) -> list[tuple[Array, State]]:
+        """Each reset's level, and the state after it. A sampled law's wait for its samples."""
+        plant, law = self.loop.plant, self.loop.controller
+        found = [
+            (when, state._replace(x=_vector(plant, "resets", to, "state")))
+            for when, to in checked_resets(plant, plant.resets(t, state.x))
+        ]
+        if law is not None and not self.is_sampled:
+            own = law.resets(t, self._sensed(t, state.x, None), state.controller, self._reference)
+            label = f"A `to` from {type(law).__name__}.resets"
+            found += [
+                (when, state._replace(controller=shaped_like(label, to, state.controller)))
+                for when, to in checked_resets(law, own)
+            ]
+        return found
 
     def next_break(self, t: Array, held: Held | None) -> Array | None:
         """The first sample, arrival or jump after `t`. None if this loop never has any."""

@@ -1,7 +1,7 @@
 """The system to be controlled."""
 
 import abc
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import equinox as eqx
@@ -12,6 +12,7 @@ from jaxtyping import Array, Float
 from .._errors import InputError, positive_number, unknown
 from ..engine import is_traced
 from ._part import Part, check_shape
+from ._resets import Reset
 
 
 class Plant(Part):
@@ -93,6 +94,10 @@ class Plant(Part):
     def limits(self, t: Array, x: Float[Array, " states"]) -> Float[Array, " limits"]:
         """Margins that must not go below zero. A run that breaks one has diverged."""
         return jnp.zeros(0)
+
+    def resets(self, t: Array, x: Float[Array, " states"]) -> Sequence[Reset]:
+        """Jumps in the state, such as impacts."""
+        return ()
 
     def signals(
         self, t: Array, x: Float[Array, " states"], u: Float[Array, " inputs"]

@@ -1,6 +1,8 @@
+from ._backlash import Backlash as Backlash
 from ._ball_and_beam import BallAndBeam as BallAndBeam
 from ._cart_pendulum import CartPendulum as CartPendulum
 from ._driven_pendulum import DrivenPendulum as DrivenPendulum
+from ._friction import Friction as Friction
 from ._fully_actuated import FullyActuatedPlant as FullyActuatedPlant
 from ._integrator_chain import IntegratorChain as IntegratorChain
 from ._morphing_aircraft import MorphingAircraft as MorphingAircraft

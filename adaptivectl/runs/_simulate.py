@@ -1,5 +1,6 @@
 """One run, as a full trajectory."""
 
+import dataclasses
 from collections.abc import Mapping, Sized
 from typing import Any
 
@@ -14,6 +15,7 @@ from .._errors import InputError, numbers
 from ..engine import Accuracy, Execution, interruptibly, is_traced, solve
 from ..loop import (
     ClosedLoop,
+    Events,
     Metric,
     Outcome,
     Reason,
@@ -32,6 +34,7 @@ from ._plan import check_loop, column_for, make_trial
 
 RTOL = 1e-6
 _SAVED_POINTS = 1001
+_EVENTS_LISTED = 1000
 # Of the samples, that the solver holds at its peak.
 _COPIES = 2
 
@@ -40,8 +43,8 @@ class Run(eqx.Module):
     """A simulated trajectory. Time is the first axis; samples after an early end are NaN.
 
     **Attributes:** `t`, `x`, `u` (the input after the actuator), `controller_state`, `signals`,
-    `outcome`, `reason`, `settling_time`, `late_trend`, `late_error`, `end_time` and `loop`.
-    `run[name]` gives any state, input or signal by name.
+    `outcome`, `reason`, `settling_time`, `late_trend`, `late_error`, `end_time`, `events` and
+    `loop`. `run[name]` gives any state, input or signal by name.
     """
 
     samples: Snapshot
@@ -51,6 +54,7 @@ class Run(eqx.Module):
     late_trend: Array
     late_error: Array
     end_time: Array
+    _events: Events | None
     # Split, so that a run can pass through `jax.jit` whatever its loop holds.
     _arrays: PyTree
     _structure: PyTree = eqx.field(static=True)
@@ -63,6 +67,11 @@ class Run(eqx.Module):
 
     def __getitem__(self, name: str) -> Array:
         return self.samples[name]
+
+    @property
+    def events(self) -> Events:
+        """When the run crossed a switch, began or ceased to slide, or was reset."""
+        return (Events.none(0, self.end_time) if self._events is None else self._events).listed()
 
     def _problem(self) -> tuple[Trial, Accuracy, Array]:
         leaves, tree = self._structure
@@ -152,6 +161,7 @@ def _saved_times(ts: Any, t1: Any) -> Any:
 
 @eqx.filter_jit
 def _solve_row(trial: Trial, accuracy: Accuracy, row: Array, ts: Array, forward: bool) -> Any:
+    trial = dataclasses.replace(trial, events_listed=_EVENTS_LISTED)
     report, samples = solve(trial.bind(row), accuracy, ts, forward)
     return report, eqx.tree_at(lambda s: s.t, samples, ts)
 
@@ -201,4 +211,4 @@ def simulate(
     leaves, tree = jax.tree.flatten((trial, accuracy, row))
     arrays, rest = eqx.partition(tuple(leaves), eqx.is_array)
     verdict = (report[name] for name in VERDICT)
-    return Run(samples, *verdict, arrays, (rest, tree))  # type: ignore[call-arg]
+    return Run(samples, *verdict, report.get("events"), arrays, (rest, tree))  # type: ignore[call-arg]

@@ -14,7 +14,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from .._system import Ending, Sizes, Span, System, Wrapper, random_shares, typical_size
+from .._system import (
+    Ending,
+    Event,
+    Leeway,
+    Sizes,
+    Span,
+    System,
+    Wrapper,
+    random_shares,
+    typical_size,
+)
 
 
 class Guarded(Wrapper):
@@ -56,7 +66,7 @@ class Guarded(Wrapper):
         return self.system.field(t, y[0], memory[0]), tangent
 
     def plain_field(self, t: Array, y: PyTree, memory: PyTree) -> PyTree:
-        return self.system.field(t, y[0], memory[0]), jax.tree.map(jnp.zeros_like, y[1])
+        return self.system.plain_field(t, y[0], memory[0]), jax.tree.map(jnp.zeros_like, y[1])
 
     def watched(self, t: Array, y: PyTree, memory: PyTree) -> PyTree:
         return self.system.watched(t, y[0], memory[0])
@@ -71,11 +81,28 @@ class Guarded(Wrapper):
     def next_break(self, t: Array, memory: PyTree) -> Array:
         return self.system.next_break(t, memory[0])
 
+    def _jumped(self, jump: Callable[..., Any], y: PyTree, memory: PyTree, *given: Any) -> Any:
+        """The results of `jump(system, y, memory, *given)`, each paired with its tangent."""
+        fixed = jax.lax.stop_gradient(given)
+        tangents = self._push(lambda *own: jump(*own, *fixed), y, memory)
+        return tuple(zip(jump(self.system, y[0], memory[0], *given), tangents, strict=True))
+
     def cross_break(self, t: Array, y: PyTree, memory: PyTree) -> tuple[PyTree, PyTree]:
-        at = jax.lax.stop_gradient(t)
-        dy, dmemory = self._push(lambda system, y, m: system.cross_break(at, y, m), y, memory)
-        y, memory = self.system.cross_break(t, y[0], memory[0])
-        return (y, dy), (memory, dmemory)
+        return self._jumped(lambda system, y, m, t: system.cross_break(t, y, m), y, memory, t)
+
+    def guards(self, t: Array, y: PyTree, memory: PyTree, leeway: Leeway) -> Array:
+        return self.system.guards(t, y[0], memory[0], leeway._replace(y=leeway.y[0]))
+
+    def switch(self, event: Event, y: PyTree, memory: PyTree) -> tuple[PyTree, PyTree]:
+        own = event._replace(beyond=(event.beyond[0], event.beyond[1][0]))
+        return self._jumped(lambda system, y, m, own: system.switch(own, y, m), y, memory, own)
+
+    def settle(self, t: Array, y: PyTree, memory: PyTree, leeway: Leeway) -> Any:
+        def jump(system: System, y: PyTree, memory: PyTree, t: Array, own: Leeway) -> Any:
+            return system.settle(t, y, memory, own)
+
+        y, memory, (noise, _) = self._jumped(jump, y, memory, t, leeway._replace(y=leeway.y[0]))
+        return y, memory, (noise, noise)
 
     def start_tally(self, y: PyTree, memory: PyTree) -> PyTree:
         return self.system.start_tally(y[0], memory[0])

@@ -20,7 +20,18 @@ from jaxtyping import Array, PyTree
 from ..._errors import InputError
 from ...compiler import subroutine
 from .._gauge import resolution
-from .._system import Ending, Span, Stop, System, Wrapper, choose, lesser, random_shares
+from .._system import (
+    Ending,
+    Event,
+    Leeway,
+    Span,
+    Stop,
+    System,
+    Wrapper,
+    choose,
+    lesser,
+    random_shares,
+)
 from ..events._dependence import Trait, traits_of
 from ..events._lookout import HIGHEST_STAIR
 from ..events._surfaces import Kind, Surfaces
@@ -53,7 +64,7 @@ def _suspects(nudged: Callable[[Array], System]) -> _Suspects:
 
     zero = jnp.zeros(())
     y, memory = jax.eval_shape(lambda size: nudged(size).initial(), zero)
-    field = traits_of(lambda size, *at: nudged(size).field(*at), zero, zero, y, memory)
+    field = traits_of(lambda size, *at: nudged(size).plain_field(*at), zero, zero, y, memory)
     cross = traits_of(lambda size, *at: nudged(size).cross_break(*at), zero, zero, y, memory)
     given, held = (Trait.MOVES, Trait.NONE, each(Trait.MOVES, y)), each(Trait.NONE, memory)
     for _ in jax.tree.leaves(memory):  # each break can pass the movement on to one more leaf
@@ -180,6 +191,18 @@ class Watched(Wrapper):
     def field(self, t: Array, y: PyTree, memory: PyTree) -> PyTree:
         return self.system.field(t, y, memory)
 
+    def watched(self, t: Array, y: PyTree, memory: PyTree) -> PyTree:
+        return self.system.watched(t, y, memory)
+
+    def guards(self, t: Array, y: PyTree, memory: PyTree, leeway: Leeway) -> Array:
+        return self.system.guards(t, y, memory, leeway)
+
+    def switch(self, event: Event, y: PyTree, memory: PyTree) -> tuple[PyTree, PyTree]:
+        return self.system.switch(event, y, memory)
+
+    def settle(self, t: Array, y: PyTree, memory: PyTree, leeway: Leeway) -> Any:
+        return self.system.settle(t, y, memory, leeway)
+
     def scales(self, y: PyTree) -> PyTree:
         return self.system.scales(y)
 
@@ -214,7 +237,7 @@ class Watched(Wrapper):
 
         def rate(fraction: Array, share: Array) -> PyTree:
             t, y = _changed(path(fraction), share)
-            return self.system.field(t, y, span.memory)
+            return self.system.plain_field(t, y, span.memory)
 
         jumps, (low, high) = _bisect(rate, span.t1)
         shift = random_direction(span.at(0.0)[1])
@@ -222,7 +245,7 @@ class Watched(Wrapper):
         def nudged(fraction: Array) -> Array:
             t, y = path(fraction)
             y = jax.tree.map(lambda v, d: v + _nudge(t) * d, y, shift)
-            return ravel_pytree(self.nudged.field(t, y, span.memory))[0]
+            return ravel_pytree(self.nudged.plain_field(t, y, span.memory))[0]
 
         # A jump that stays put when all else is nudged is fixed in time, and does no harm.
         moves = (jnp.abs(nudged(high) - nudged(low)) < jumps / 2).any()
@@ -237,7 +260,7 @@ class Watched(Wrapper):
 
         def levels(system: System) -> Any:
             def field(t: Array, y: Array) -> Array:
-                return ravel_pytree(system.field(t, unravel(y), memory))[0]
+                return ravel_pytree(system.plain_field(t, unravel(y), memory))[0]
 
             return jump_levels(Surfaces(field, *start, differentiated=True), start)
 
@@ -260,7 +283,7 @@ class Watched(Wrapper):
         def following(fraction: Array, share: Array) -> PyTree:
             y, moving = _changed(between(then, now, fraction), share)
             memory = jax.tree.unflatten(tree, eqx.combine(moving, leaves))
-            rate = self.system.field(span.at(1.0)[0], y, memory)
+            rate = self.system.plain_field(span.at(1.0)[0], y, memory)
             return rate, self.system.cross_break(span.t1, y, memory)
 
         return (_bisect(following, span.t1)[0] > 0).any() | _fine_stairs(following, span.t1)

@@ -29,15 +29,20 @@ class Program:
     """`function` of `arguments`, with calls and short loops inlined, and all branches run.
 
     Values are numbered, the arguments first. What `function` closes over is a constant, and has
-    no derivative unless `differentiable`.
+    no derivative unless `differentiable`. An equation that is to stay `whole` is not inlined.
 
     **Attributes:** `operations`, those that the `results` need; `types`, the shape and type of
     each value; `constants`, by number.
     """
 
     def __init__(
-        self, function: Callable[..., Any], *arguments: Any, differentiable: bool = False
+        self,
+        function: Callable[..., Any],
+        *arguments: Any,
+        differentiable: bool = False,
+        whole: Callable[[Any], bool] = lambda equation: False,
     ) -> None:
+        self._stays_whole = whole
         closed = jax.make_jaxpr(function)(*arguments)
         self.types: list[Any] = list(closed.in_avals)
         self.constants: dict[int, Any] = {}
@@ -95,7 +100,7 @@ class Program:
     def _equation(self, jaxpr: Any, equation: Any, inputs: list[int]) -> Sequence[int]:
         name, params = equation.primitive.name, equation.params
         types = [variable.aval for variable in equation.outvars]
-        if name in CALLS:
+        if name in CALLS and not self._stays_whole(equation):
             return self._inline(next(iter(core.jaxprs_in_params(params))), inputs, _consts(params))
         if name == "cond" and not equation.effects and params.get("branches_platforms") is None:
             sides = [self._inline(branch, inputs[1:]) for branch in params["branches"]]

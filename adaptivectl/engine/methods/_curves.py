@@ -91,6 +91,11 @@ class Quintic(NamedTuple):
 
     def _positive_nearest(self, end: float) -> Array:
         crest = self.crest()
+        inside = jnp.where(jax.lax.stop_gradient(self)(crest) > 0, crest, 1 - end)
+        return jnp.where(self(end) > 0, end, self.root(inside, jnp.full_like(crest, end)))
+
+    def root(self, above: Array, below: Array) -> Array:
+        """A zero between a fraction at which the curve is `above` zero and one where it is not."""
         fixed = jax.lax.stop_gradient(self)
 
         def halve(_: Any, sides: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -98,15 +103,14 @@ class Quintic(NamedTuple):
             middle = (above + below) / 2
             return choose(fixed(middle) > 0, (middle, below), (above, middle))
 
-        sides = jnp.where(fixed(crest) > 0, crest, 1 - end), jnp.full_like(crest, end)
-        above, below = jax.lax.fori_loop(0, _BISECTIONS, halve, sides)
+        above, below = jax.lax.fori_loop(0, _BISECTIONS, halve, (above, below))
         root = (above + below) / 2
         # Newton's steps also give the root its derivative, which bisection does not.
         for _ in range(_NEWTON_STEPS):
             value, slope = _with_slope(self, root)
             improved = root - value / jnp.where(slope == 0, 1.0, slope)
             root = jnp.where(jnp.abs(improved - root) <= jnp.abs(below - above), improved, root)
-        return jnp.where(self(end) > 0, end, root)
+        return root
 
 
 def _within_step(fraction: Array) -> Array:

@@ -15,6 +15,8 @@ class Reason(enum.IntEnum):
     STEP_TOO_SMALL = Stop.STEP_TOO_SMALL.value
     STEP_LIMIT = Stop.STEP_LIMIT.value
     CHATTERING = Stop.CHATTERING.value
+    REPELLING = Stop.REPELLING.value
+    ENDLESS_RESETS = Stop.ENDLESS_RESETS.value
 
     @property
     def description(self) -> str:
@@ -30,7 +32,14 @@ _DESCRIPTIONS = {
     Reason.STEP_TOO_SMALL: "the step shrank to nothing, as it does at a singularity",
     Reason.STEP_LIMIT: "the solver ran out of steps; raise `max_steps` or loosen `rtol`",
     Reason.CHATTERING: (
-        "the loop is chattering on a switch; give it a sample time, or replace the sign "
-        "function by a boundary layer such as tanh(s / width)"
+        "the loop is chattering on a switch that it cannot slide along; give it a sample time, "
+        "or replace the switch by a boundary layer such as tanh(s / width)"
+    ),
+    Reason.REPELLING: (
+        "the run starts on a switch that repels on both sides, so it has no unique solution; "
+        "start it to one side, or check the sign of the switch"
+    ),
+    Reason.ENDLESS_RESETS: (
+        "a reset fires for ever at one instant; make its `to` take the state away from `when`"
     ),
 }

@@ -12,9 +12,10 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PyTree
 
-from ...engine import Ending, Sizes, Span, System
+from ...engine import Ending, Event, Events, Leeway, Sizes, Span, System, frozen
 from .._closed_loop import ClosedLoop
 from .._dynamics import Dynamics, Held, State
+from .._hybrid import Hybrid, Memory, Switched, evaluate, held_in
 from .._parameters import replaced
 from .._plant import state_scales
 from .._snapshot import Snapshot
@@ -50,13 +51,16 @@ class _Flow(NamedTuple):
 class _Tally(NamedTuple):
     verdict: Record
     metrics: dict[str, PyTree]
+    events: Events | None
+    fault: Array | None
 
 
 class Trial(System):
     """A loop run to `t1`. A row fills in `columns`; all else is the loop's own or its default.
 
     Its report holds the verdict, `steps` and `metrics`. `tolerance` and `escape` are None unless
-    given. The metrics of a run that ended early cover the part that was run.
+    given. The metrics of a run that ended early cover the part that was run. The report
+    lists the first `events_listed` events.
     """
 
     loop: ClosedLoop
@@ -67,6 +71,7 @@ class Trial(System):
     columns: tuple[Column, ...] = eqx.field(static=True)
     row: Array | None = None
     revision: int = eqx.field(static=True, default=0)
+    events_listed: int = eqx.field(static=True, default=0)
 
     def measuring(self, metrics: dict[str, Metric]) -> Self:
         """This trial with these metrics, and with its users' code as that stands now."""
@@ -101,34 +106,68 @@ class Trial(System):
 
     @property
     def has_breaks(self) -> bool:
-        if self.loop.hardware.sample_time is not None:
+        if self.loop.hardware.sample_time is not None or self.has_guards:
             return True
         return eqx.filter_eval_shape(Trial.next_break, self, self.t1, None) is not None
 
-    def initial(self) -> tuple[_Flow, Held | None]:
+    @property
+    def has_guards(self) -> bool:
+        return bool(eqx.filter_eval_shape(_has_guards, self))
+
+    def _hybrid(self, y: _Flow, memory: Memory) -> Hybrid:
+        return Hybrid(self.dynamics, self.t1, y.state, held_in(memory))
+
+    def initial(self) -> tuple[_Flow, Memory]:
+        y, held = self._first()
+        return y, self._hybrid(y, held).start()
+
+    def _first(self) -> tuple[_Flow, Held | None]:
         dynamics, t = self.dynamics, jnp.zeros_like(self.t1)
         flat, unravel = ravel_pytree(dynamics.initial_controller_state())
         state, held = dynamics.initial(unravel(self._overridden(flat, "controller_state")))
         integrals = jax.eval_shape(self.field, t, _Flow(state, {}), held).integrals
         return self.cross_break(t, _Flow(state, jax.tree.map(jnp.zeros_like, integrals)), held)
 
-    def field(self, t: Array, y: _Flow, memory: Held | None) -> _Flow:
-        rate, now = _evaluate(self.dynamics, t, y.state, memory)
+    def field(self, t: Array, y: _Flow, memory: Memory) -> _Flow:
+        return self._flow(*evaluate(self.dynamics, t, y.state, memory))
+
+    def plain_field(self, t: Array, y: _Flow, memory: Memory) -> _Flow:
+        return self._flow(*self._hybrid(y, memory).on_one_side(t, memory)[:2])
+
+    def _flow(self, rate: State, now: Snapshot) -> _Flow:
         return _Flow(rate, {name: m.integrand(now, self.t1) for name, m in self.metrics.items()})
 
-    def next_break(self, t: Array, memory: Held | None) -> Any:
+    def next_break(self, t: Array, memory: Memory) -> Any:
         edges = (metric.next_jump(t, self.t1) for metric in self.metrics.values())
-        return earliest([self.dynamics.next_break(t, memory), *edges])
+        never = jnp.full_like(t, jnp.inf) if isinstance(memory, Switched) else None
+        return earliest([self.dynamics.next_break(t, held_in(memory)), *edges, never])
 
-    def cross_break(self, t: Array, y: _Flow, memory: Held | None) -> tuple[_Flow, Held | None]:
-        return y, None if memory is None else self.dynamics.tick(t, y.state, memory)
+    def cross_break(self, t: Array, y: _Flow, memory: Memory) -> tuple[_Flow, Any]:
+        if (held := held_in(memory)) is None:
+            return y, memory
+        held = self.dynamics.tick(t, y.state, held)
+        return y, memory._replace(held=held) if isinstance(memory, Switched) else held
 
-    def sample(self, t: Array, y: _Flow, memory: Held | None) -> Snapshot:
-        return _evaluate(self.dynamics, t, y.state, memory)[1]
+    def guards(self, t: Array, y: _Flow, memory: Switched, leeway: Leeway) -> Array:
+        return self._hybrid(y, memory).guards(t, memory, leeway._replace(y=leeway.y.state))
 
-    def watched(self, t: Array, y: _Flow, memory: Held | None) -> PyTree:
+    def switch(self, event: Event, y: _Flow, memory: Switched) -> tuple[_Flow, Switched]:
+        event = event._replace(beyond=(event.beyond[0], event.beyond[1].state))
+        state, memory = self._hybrid(y, memory).switch(event, memory)
+        return y._replace(state=state), memory
+
+    def settle(self, t: Array, y: _Flow, memory: Switched, leeway: Leeway) -> Any:
+        leeway = leeway._replace(y=leeway.y.state)
+        state, memory, noise = self._hybrid(y, memory).settle(t, memory, leeway)
+        return y._replace(state=state), memory, _Flow(noise, jax.tree.map(jnp.zeros_like, y[1]))
+
+    def sample(self, t: Array, y: _Flow, memory: Memory) -> Snapshot:
+        return evaluate(self.dynamics, t, y.state, memory)[1]
+
+    def watched(self, t: Array, y: _Flow, memory: Memory) -> PyTree:
         reference = self.loop.reference and self.loop.reference(t)
-        return self.field(t, y, memory), reference, self.loop.plant.limits(t, y.state.x)
+        rate, now, feeds = self._hybrid(y, memory).on_one_side(t, memory)
+        return self._flow(rate, now), reference, self.loop.plant.limits(t, y.state.x), feeds
 
     @property
     def reads_within_steps(self) -> bool:
@@ -154,15 +193,19 @@ class Trial(System):
 
     @property
     def _verdict(self) -> Verdict:
-        def view(t: Array, state: State, held: Held | None) -> Snapshot:
-            return _evaluate(self.dynamics, t, state, held)[1]
+        def view(t: Array, state: State, held: Memory) -> Snapshot:
+            return evaluate(self.dynamics, t, state, held)[1]
 
         return Verdict(self.dynamics, view, self.t1, self.tolerance, self.escape)
 
-    def start_tally(self, y: _Flow, memory: Held | None) -> _Tally:
+    def start_tally(self, y: _Flow, memory: Memory) -> _Tally:
         now, scales = self.sample(jnp.zeros_like(self.t1), y, memory), self.scales(y)
         tallies = {name: metric.start(now) for name, metric in self.metrics.items()}
-        return _Tally(self._verdict.start(y.state, memory, scales and scales.state), tallies)
+        record = self._verdict.start(y.state, memory, scales and scales.state)
+        if not isinstance(memory, Switched):
+            return _Tally(record, tallies, None, None)
+        events = Events.none(self.events_listed, now.t) if self.events_listed else None
+        return _Tally(record, tallies, events, frozen(memory.modes.fault))
 
     def observe(self, tally: _Tally, span: Span) -> _Tally:
         step = Interval(
@@ -179,10 +222,18 @@ class Trial(System):
             y.state,
             may_jump=self.has_breaks,
         )
-        return _Tally(record, tallies)
+        if not isinstance(span.memory, Switched):
+            return _Tally(record, tallies, None, None)
+        modes, events = frozen(span.memory.modes), tally.events
+        if events is not None:
+            events = events.adding(span.t0, modes.change, modes.surface)
+        return _Tally(record, tallies, events, modes.fault)
 
     def check(self, y: _Flow, tally: _Tally) -> Array:
-        return self._verdict.check(y.state, tally.verdict)
+        reason = self._verdict.check(y.state, tally.verdict)
+        if tally.fault is None:
+            return reason
+        return jnp.where(reason == 0, tally.fault.astype(reason.dtype), reason)
 
     def report(self, ending: Ending) -> dict[str, Any]:
         tally, (y, memory) = ending.tally, self.initial()
@@ -194,6 +245,8 @@ class Trial(System):
             Sizes(*(sizes.state for sizes in ending.sizes)),
             ending.reason,
         )
+        if tally.events is not None:
+            verdict["events"] = tally.events
         return verdict | {
             "steps": ending.steps,
             "may_have_jumped": ending.may_have_jumped,
@@ -204,9 +257,10 @@ class Trial(System):
         }
 
 
-@eqx.filter_jit  # so that the user's model is traced once, however often a step looks at it
-def _evaluate(dynamics: Dynamics, t: Array, state: State, held: Held | None) -> Any:
-    return dynamics.evaluate(t, state, held)
+@eqx.filter_jit  # so that a model is read once
+def _has_guards(trial: Trial) -> bool:
+    y, held = trial._first()
+    return trial._hybrid(y, held).has_surfaces
 
 
 def _remembered(at: Callable[[Any], Snapshot]) -> Callable[[Any], Snapshot]:

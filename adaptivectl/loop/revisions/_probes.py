@@ -129,6 +129,7 @@ def _of_plant(plant: Plant, t: Array, x: Array, u: Array) -> dict[str, Any]:
         "dynamics": plant.dynamics(t, x, u),
         "signals": dict(plant.signals(t, x, u)),
         "outputs": plant.outputs(t, x),
+        "resets": plant.resets(t, x),
         "limits": plant.limits(t, x),
         "default_start": plant.default_start(),
         "scales": dict(scales) if isinstance(scales := plant.scales, Mapping) else None,
@@ -145,6 +146,7 @@ def _of_controller(
     running = controller if period is None else controller.sampled(period)
     found = {
         "law": running.law(t, seen, state, r),
+        "resets": controller.resets(t, seen, state, r),
         "tracking_error": controller.tracking_error(t, seen, state, r),
     }
     rate = getattr(found["law"], "rate", None)

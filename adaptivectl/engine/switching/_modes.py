@@ -1,0 +1,303 @@
+"""Which mode each surface is in: at the start, at an event, and after each step.
+
+One surface changes at an event. If that upsets another, its guard is broken at once, and it
+changes after a step of next to no length. So no rule is needed for several surfaces together.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from .._supervision import LONGEST_STEP
+from .._system import Event, Leeway, Stop, choose, frozen, greater, lesser, random_shares
+from ._log import Change
+from ._motion import Layout, Mode, Model, Motion, Stance, layout_of, motion, negligible, solve
+
+# A level that is held may be off by this many of the errors that a step is allowed.
+_DRIFT = 30.0
+_ROUNDINGS = 16
+# Crossings that only ever come sooner are given up earlier from about this many on, since with
+# damping alone they never end. The level then swings by the square of this share of what it did.
+_LONG_STREAK, _COARSEST_GAP = 100, 1e-3
+_MOST_AT_ONCE = 200
+
+
+class _History(NamedTuple):
+    """Of each surface's crossings: when the `last` was, the `longest` gap, the last two `gaps`,
+    and the `streak` of those that came sooner than the one before last, which starts at -1.
+    """
+
+    last: Array
+    longest: Array
+    gaps: Array
+    streak: Array
+
+
+class Modes(NamedTuple):
+    """`slack` is how far each level may be on the wrong side, or for a vector how near zero it
+    comes before it is there. `change` and `surface` say what happened at the last step's end.
+    `burst` counts the events since time last moved on, at `since`. `fault` is a `Stop`.
+    """
+
+    stance: Stance
+    slack: Array
+    history: _History
+    change: Array
+    surface: Array
+    burst: Array
+    since: Array
+    fault: Array
+
+
+def _crowded(like: Array) -> float:
+    """Events are one when they are closer than this share of what they once were."""
+    return float(jnp.finfo(like.dtype).eps) ** 0.4
+
+
+def _probes(size: Array) -> Array:
+    random = np.random.default_rng(0)
+    return frozen(size) * np.stack([random_shares(random, size) for _ in range(2)])
+
+
+def _rounding(y: Array) -> Array:
+    return _probes(_ROUNDINGS * jnp.finfo(y.dtype).eps * abs(y))
+
+
+def _sign(value: Array) -> Array:
+    return jnp.where(value < 0, -1, jnp.ones_like(value))
+
+
+def _number(code: int, like: Array) -> Array:
+    return jnp.full_like(like, int(code))
+
+
+class Switching(NamedTuple):
+    """The rules for a model that runs to `t1`."""
+
+    model: Model
+    layout: Layout
+    t1: Array
+
+    @classmethod
+    def of(cls, model: Model, t1: Array, y: Array) -> "Switching":
+        return cls(model, layout_of(model, t1, y), t1)
+
+    def motion(
+        self,
+        t: Array,
+        y: Array,
+        stance: Stance,
+        probes: Array | None = None,
+        on: Array | None = None,
+    ) -> Motion:
+        probes = jnp.zeros_like(y, shape=(2, y.size)) if probes is None else probes
+        return motion(self.model, t, y, stance, stance.on if on is None else on, probes)
+
+    def start(self, y: Array) -> Modes:
+        layout, (self, y) = self.layout, frozen((self, y))
+        t, zeros = jnp.zeros_like(self.t1), jnp.zeros_like(y, shape=layout.count)
+        stance = Stance(zeros + 1, zeros, jnp.zeros_like(y, shape=(layout.resets, y.size)))
+        above = self.motion(t, y, stance)
+        level = above.level
+        zero = ~layout.is_reset & (layout.squares(level) == 0)
+        side = jnp.where(layout.is_round, 1, _sign(level))
+        pace = jnp.where(zero & jnp.isfinite(above.speed), abs(above.speed), 0)
+        stance = stance._replace(mode=jnp.where(zero, Mode.SLIDING, side), pace=pace)
+        found = self.motion(t, y, stance)
+        response = found.constraints.response.diagonal()
+        holds = (response < 0) | layout.holds | layout.is_round
+        repels = zero & (abs(found.constraints.drift) < response)
+        stance = stance._replace(mode=jnp.where(zero & ~holds, Mode.ON, stance.mode))
+        history = _History(zeros, zeros, jnp.stack([zeros, zeros]), zeros - 1)
+        slack = jnp.where(layout.is_round, _crowded(y) * jnp.sqrt(layout.squares(level)), 0)
+        fault = jnp.where(repels.any(), _number(Stop.REPELLING, t), t)
+        return Modes(stance, slack, history, t, t, t, t, fault)
+
+    def _strayed(self, found: Motion, stance: Stance, leeway: Leeway) -> tuple[Array, Array]:
+        """Which levels, and which constraints, are further from zero than a step could put them."""
+        noise = negligible(found.level) * found.scale * leeway.step
+        level_noise = jnp.where(stance.mode == Mode.TANGENT, noise * leeway.step, noise)
+        own = found.constraints
+        return (
+            abs(found.level) > _DRIFT * found.play + level_noise,
+            abs(own.value) > _DRIFT * own.play + noise,
+        )
+
+    def guards(self, t: Array, y: Array, modes: Modes, leeway: Leeway) -> Array:
+        """For each surface, a number that is negative once its mode must change."""
+        layout, stance, slack = self.layout, modes.stance, frozen(modes.slack)
+        found = self.motion(t, y, stance, _probes(leeway.y))
+        away = frozen(stance.mode) * found.level + slack
+        if layout.is_round.any():
+            square = layout.squares(found.level)
+            away = jnp.where(
+                layout.is_round, jnp.sqrt(jnp.where(square > 0, square, 1)) - slack, away
+            )
+        held = jnp.where(layout.is_reset, -found.weights, 1 - layout.squares(found.weights))
+        held = jnp.where(jnp.logical_or(*self._strayed(found, stance, leeway)), -1, held)
+        on = -abs(frozen(found.level))
+        return jnp.where(stance.held, held, jnp.where(stance.mode == Mode.ON, on, away))
+
+    def switch(self, event: Event, y: Array, modes: Modes) -> tuple[Array, Modes]:
+        """The state and the modes after a step. Its event, if any, is judged from just beyond."""
+        quiet = y, modes._replace(change=jnp.zeros_like(modes.change))
+        return jax.lax.cond(event.which.any(), lambda: self._after(event, y, modes), lambda: quiet)
+
+    def _after(self, event: Event, y: Array, modes: Modes) -> tuple[Array, Modes]:
+        layout, old, t = self.layout, frozen(modes), frozen(event.t)
+        stance, fixed, beyond = old.stance, frozen(self), frozen(event.beyond)
+        which = (layout.together & event.which).any(1)
+        before = fixed.motion(*beyond, stance, _rounding(beyond[1]))
+        hit = which & ~stance.on
+        fires = hit & layout.is_reset & (stance.mode == Mode.ABOVE)
+        counted = event.sharp & ~layout.is_round & ((hit & ~layout.is_reset) | fires)
+        history, crowding, recent = self._crossed(old.history, counted, t, before)
+
+        # One look ahead serves each kind of event: past the switch, or after the reset.
+        kicked, y = (
+            self._reset(fixed.model, *beyond, fires),
+            self._reset(self.model, event.t, y, fires),
+        )
+        gathered = crowding.any() & ~layout.is_reset & ~stance.on & recent
+        tried = jnp.where(gathered, Mode.SLIDING, jnp.where(hit, -stance.mode, stance.mode))
+        on = stance.on | gathered | hit
+        after = fixed.motion(beyond[0], kicked, stance._replace(mode=tried), on=on)
+
+        pace = jnp.where(hit | gathered, abs(before.speed), stance.pace)
+        onward = tried * after.speed - layout.holds * negligible(y) * pace
+        sticks = layout.is_round | (event.sharp & (onward < 0))
+        mode = jnp.where(hit & ~layout.is_reset & sticks, Mode.SLIDING, tried)
+        rebounds = (after.speed > negligible(y) * before.speed) & (after.level >= 2 * before.level)
+        mode = jnp.where(fires & ((after.level >= 0) | rebounds), Mode.ABOVE, mode)
+        steers = jnp.where(tried == Mode.SLIDING, abs(after.constraints.response), 0).sum(1)
+        tangent = (gathered & (steers <= negligible(y) * pace)) | (crowding & fires)
+        mode = jnp.where(tangent, Mode.TANGENT, jnp.where(gathered, Mode.SLIDING, mode))
+        gap = greater(history.gaps[0], _crowded(y) ** 2 * fixed.t1)
+        pace = jnp.where(tangent, pace / gap, pace)
+
+        spent = layout.is_reset | (layout.squares(before.weights) > 1)
+        leaves = which & stance.held & spent & ~(layout.is_reset & (before.weights <= 0))
+        way = _sign(before.weights) * _sign(-before.constraints.response.diagonal())
+        mode = jnp.where(leaves, jnp.where(layout.is_reset | layout.is_round, 1, way), mode)
+        mode = jnp.where(which & (stance.mode == Mode.ON), _sign(before.level), mode)
+        slack = self._slack(
+            old.slack, which, mode, fixed.motion(t, frozen(y), stance).level, before
+        )
+        y, slack = self._pushed_off(y, slack, leaves, before)
+
+        impulse = jnp.where(fires[layout.switches :, None], kicked - beyond[1], stance.impulse)
+        # Resets that crowd together without slowing the fall can come to no rest.
+        slowed = after.speed - before.speed > negligible(y) * abs(before.speed)
+        hurried = t - old.since < _crowded(y) * greater(history.longest.max(), _crowded(y) * t)
+        burst = jnp.where(hurried, old.burst + 1, 0)
+        endless = (crowding & fires & ~slowed).any() | (fires.any() & (burst > _MOST_AT_ONCE))
+        fault = jnp.where(burst > _MOST_AT_ONCE, _number(Stop.CHATTERING, t), old.fault)
+        new = Stance(mode, pace, impulse)
+        return y, frozen(
+            Modes(
+                new,
+                slack,
+                history,
+                *self._change(stance, new, which, fires),
+                burst,
+                t,
+                jnp.where(endless, _number(Stop.ENDLESS_RESETS, t), fault),
+            )
+        )
+
+    def _reset(self, model: Model, t: Array, y: Array, fires: Array) -> Array:
+        for fired, target in zip(fires[self.layout.switches :], model.resets(t, y)[1], strict=True):
+            y = jnp.where(fired, target, y)
+        return y
+
+    def _crossed(
+        self, old: _History, counted: Array, t: Array, found: Motion
+    ) -> tuple[_History, Array, Array]:
+        """The history, which surfaces are now crossed without end, and which were just crossed."""
+        gap = t - old.last
+        streak = jnp.where((gap < old.gaps[1]) | (old.streak < 0), old.streak + 1, 0)
+        new = _History(t, greater(gap, old.longest), jnp.stack([gap, old.gaps[0]]), streak)
+        share = _crowded(t) * greater((streak * (1 / _LONG_STREAK)) ** 3, 1.0)
+        least = lesser(share, max(_COARSEST_GAP, _crowded(t))) * old.longest
+        brief = gap < greater(least, _crowded(t) ** 1.6 * frozen(self.t1))
+        in_rounding = abs(found.speed) * gap < _LONG_STREAK * found.play
+        crowding = counted & (old.streak >= 0) & (brief | in_rounding)
+        recent = (old.streak >= 0) & (gap <= 2 * jnp.where(crowding, gap, 0).max())
+        return choose(counted, new, old), crowding, recent
+
+    def _slack(self, slack: Array, which: Array, mode: Array, level: Array, found: Motion) -> Array:
+        """A level starts a hair from zero, on either side, and must not fire again for that."""
+        wrong = lesser(greater(-mode * level, 0.0), abs(found.level))
+        return jnp.where(which & ~self.layout.is_round, wrong + found.play, slack)
+
+    def _pushed_off(
+        self, y: Array, slack: Array, leaves: Array, found: Motion
+    ) -> tuple[Array, Array]:
+        """A vector that leaves zero is started on its way, since at zero it has no direction."""
+        if not self.layout.is_round.any():
+            return y, slack
+        leaves &= self.layout.is_round
+        reach = _crowded(y) * _COARSEST_GAP * frozen(self.t1)
+        least = reach * jnp.sqrt(self.layout.squares(found.scale))
+        slack = jnp.where(leaves, greater(slack, least), slack)
+        wanted = 2 * slack * found.weights / jnp.sqrt(self.layout.squares(found.weights))
+        own = found.constraints
+        return y + solve(
+            own.response, wanted, leaves, found.scale, lenient=True
+        ) @ own.pushes, slack
+
+    def _change(self, old: Stance, new: Stance, which: Array, fires: Array) -> tuple[Array, Array]:
+        """The `Change` that a user is told of, and its surface."""
+        told = jnp.select(
+            [new.held & ~old.held, old.held & ~new.held, fires, old.on | self.layout.is_reset],
+            [Change.SLIDES, Change.LEAVES, Change.RESET, Change.NONE],
+            Change.CROSSES,
+        )
+        told = jnp.where(which & (fires | (old.mode != new.mode)), told, 0).astype(old.mode.dtype)
+        first = (told > 0) & (jnp.cumsum(told > 0) == 1)
+        places = np.arange(self.layout.count, dtype=told.dtype)
+        return jnp.where(first, told, 0).sum(), jnp.where(first, places, 0).sum()
+
+    def settle(
+        self, t: Array, y: Array, modes: Modes, leeway: Leeway
+    ) -> tuple[Array, Modes, Array]:
+        """The state put back on the surfaces that hold it, unless a jump has taken it off them;
+        the modes; and the noise that a step gets from the pushes, which cancel only to rounding.
+        """
+        layout, stance = self.layout, frozen(modes.stance)
+        found = self.motion(t, y, stance, _probes(leeway.y))
+        own, (far, loose) = found.constraints, self._strayed(frozen(found), stance, leeway)
+        entering = modes.change == Change.SLIDES
+        thrown = stance.held & (far | loose) & ~entering
+        thrown = (layout.together & thrown).any(1)
+        plain = ~stance.held & ~layout.is_reset & ~layout.is_round
+        flipped = plain & far & (stance.side * found.level <= 0) & (modes.change == Change.NONE)
+        way = jnp.where(layout.is_round, 1, _sign(frozen(jnp.where(far, found.level, own.value))))
+        new = stance._replace(mode=jnp.where(thrown | flipped, way, stance.mode))
+
+        def back(value: Array, held: Array, directions: Array) -> Array:
+            return solve(own.response, -value, held, found.scale, lenient=True) @ directions
+
+        tangent = new.mode == Mode.TANGENT
+        y += back(own.value, new.held, own.pushes)
+        y = jax.lax.cond(
+            tangent.any(), lambda: y + back(found.level, tangent, own.lifts), lambda: y
+        )
+
+        level, slack = frozen((found.level, modes.slack))
+        slack = jnp.where(thrown & ~far, 2 * abs(level), slack)
+        if layout.is_round.any():
+            seen = _crowded(y) * jnp.sqrt(layout.squares(level))
+            slack = jnp.where(layout.is_round, greater(seen, slack), slack)
+        resting = tangent[layout.switches :, None]
+        impulse = jnp.where(resting, frozen(own.pushes[layout.switches :]), stance.impulse)
+        told = self._change(stance, new, thrown | flipped, jnp.zeros_like(thrown))
+        change, surface = choose(modes.change > 0, (modes.change, modes.surface), told)
+        modes = modes._replace(
+            stance=new._replace(impulse=impulse), slack=slack, change=change, surface=surface
+        )
+        forces = new.held @ abs(own.pushes) + (tangent @ abs(own.lifts)) * (LONGEST_STEP * self.t1)
+        return y, modes, frozen(_ROUNDINGS * jnp.finfo(y.dtype).eps * leeway.step * forces)
