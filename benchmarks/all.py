@@ -4,6 +4,16 @@ import subprocess
 import sys
 from pathlib import Path
 
-for name in ("main", "gradient", "hard_loops", "growth", "tuning", "fit", "scale", "suite", "export"):
+for name in (
+    "main",
+    "gradient",
+    "hard_loops",
+    "growth",
+    "tuning",
+    "fit",
+    "scale",
+    "suite",
+    "export",
+):
     print(f"## {name}\n", flush=True)
     subprocess.run([sys.executable, Path(__file__).with_name(f"{name}.py")], check=True)

@@ -153,7 +153,7 @@ class Leg(NamedTuple):
             guards = leg._guards(leg._leeway(accuracy, gauge, t1 - t0, y0, y1))
             hair = point.footing.hair(t0, leg.system.t1)
             tolerances = tolerances._replace(among_events=point.footing.is_among_events(t0))
-            shorter = reach(lambda f: guards(*frozen(at(f))), t1 - t0, hair)
+            shorter = reach(guards, lambda f: frozen(at(f)), t1 - t0, hair)
 
         def marks(gauge: Gauge) -> Marks:
             error, aim = gauge.weigh(tolerances, stride)

@@ -62,12 +62,15 @@ class Footing(NamedTuple):
         return Footing(frozen(greater(length, self.stride * 0.25)), found.ago, *times)
 
 
-def reach(guards: Callable[[float], Array], length: Array, hair: Array) -> Array:
-    """The length to try in place of this step's, or infinity. `guards` takes a fraction of it."""
+def reach(
+    guards: Callable[[Array, Array], Array], at: Callable[[float], Any], length: Array, hair: Array
+) -> Array:
+    """The length to try in place of this step's, or infinity. `at` takes a fraction of it."""
     never = jnp.full_like(length, jnp.inf)
-    excess = {fraction: -guards(fraction) for fraction in _FRACTIONS}
+    points = jax.tree.map(lambda *parts: jnp.stack(parts), *map(at, _FRACTIONS))
+    seen = -jax.lax.map(lambda point: guards(*point), points)
+    excess = dict(zip(_FRACTIONS, seen, strict=True))
     curve = Quintic.through(excess.__getitem__)
-    seen = jnp.stack(list(excess.values()))
     # A guard with a corner or a jump in the step is closed in on by halves.
     smooth = abs(curve.offset) + abs(curve.offset + curve.tilt) <= _SMOOTH * jnp.ptp(seen, axis=0)
 

@@ -14,7 +14,18 @@ from jaxtyping import Array
 from .._supervision import LONGEST_STEP
 from .._system import Event, Leeway, Stop, choose, frozen, greater, lesser, random_shares
 from ._log import Change
-from ._motion import Layout, Mode, Model, Motion, Stance, layout_of, motion, negligible, solve
+from ._motion import (
+    Layout,
+    Mode,
+    Model,
+    Motion,
+    Stance,
+    layout_of,
+    motion,
+    negligible,
+    one_side,
+    solve,
+)
 
 # A level that is held may be off by this many of the errors that a step is allowed.
 _DRIFT = 30.0
@@ -173,7 +184,9 @@ class Switching(NamedTuple):
         rebounds = (after.speed > negligible(y) * before.speed) & (after.level >= 2 * before.level)
         mode = jnp.where(fires & ((after.level >= 0) | rebounds), Mode.ABOVE, mode)
         steers = jnp.where(tried == Mode.SLIDING, abs(after.constraints.response), 0).sum(1)
-        tangent = (gathered & (steers <= negligible(y) * pace)) | (crowding & fires)
+        # Resets that crowd together without slowing the fall can come to no rest.
+        slowed = after.speed - before.speed > negligible(y) * abs(before.speed)
+        tangent = (gathered & (steers <= negligible(y) * pace)) | (crowding & fires & slowed)
         mode = jnp.where(tangent, Mode.TANGENT, jnp.where(gathered, Mode.SLIDING, mode))
         gap = greater(history.gaps[0], _crowded(y) ** 2 * fixed.t1)
         pace = jnp.where(tangent, pace / gap, pace)
@@ -184,13 +197,11 @@ class Switching(NamedTuple):
         mode = jnp.where(leaves, jnp.where(layout.is_reset | layout.is_round, 1, way), mode)
         mode = jnp.where(which & (stance.mode == Mode.ON), _sign(before.level), mode)
         slack = self._slack(
-            old.slack, which, mode, fixed.motion(t, frozen(y), stance).level, before
+            old.slack, which, mode, one_side(fixed.model, t, frozen(y), stance)[1], before
         )
         y, slack = self._pushed_off(y, slack, leaves, before)
 
         impulse = jnp.where(fires[layout.switches :, None], kicked - beyond[1], stance.impulse)
-        # Resets that crowd together without slowing the fall can come to no rest.
-        slowed = after.speed - before.speed > negligible(y) * abs(before.speed)
         hurried = t - old.since < _crowded(y) * greater(history.longest.max(), _crowded(y) * t)
         burst = jnp.where(hurried, old.burst + 1, 0)
         endless = (crowding & fires & ~slowed).any() | (fires.any() & (burst > _MOST_AT_ONCE))

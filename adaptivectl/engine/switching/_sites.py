@@ -66,7 +66,9 @@ class Sites:
     it depends on the sides.
     """
 
-    def __init__(self, model: Callable[[Array, Array], Sequence[Array]], t: Array, y: Array):
+    def __init__(
+        self, model: Callable[[Array, Array], Sequence[Array]], t: Array, y: Array
+    ) -> None:
         self._program = program = Program(model, t, y, differentiable=True, whole=_stays_whole)
         self._first, self._maker = _first_copies(program), {}
         self._moving = {1}
