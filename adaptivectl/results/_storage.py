@@ -1,9 +1,11 @@
 """Results as netCDF files. They hold only numbers and text, so opening one runs no code."""
 
 import io
+import itertools
 import json
 import os
 import uuid
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +23,10 @@ _VERSION_KEY, _RENAMED_KEY = "adaptivectl_format", "adaptivectl_renamed"
 def write_atomically(
     path: str | os.PathLike[str], content: bytes | str, *, overwrite: bool = False
 ) -> Path:
-    """Write a file whole or not at all, making its folder if need be."""
+    """Write a file whole or not at all, making its folder if need be.
+
+    **Returns:** its path, which has a number added if the file there cannot be replaced.
+    """
     path = Path(path)
     if path.exists() and not overwrite:
         raise InputError(f"{path} exists. Give another name, or ask to overwrite it.")
@@ -32,10 +37,22 @@ def write_atomically(
             file.write(content.encode() if isinstance(content, str) else content)
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        return _moved(partial, path)
     finally:
         partial.unlink(missing_ok=True)
-    return path
+
+
+def _moved(partial: Path, path: Path) -> Path:
+    try:
+        return partial.replace(path)
+    except PermissionError:  # as on Windows, while another program has the file open
+        others = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
+        beside = partial.replace(next(other for other in others if not other.exists()))
+    warnings.warn(
+        f"{path} cannot be replaced: another program may have it open. The new one is {beside}.",
+        stacklevel=4,
+    )
+    return beside
 
 
 def as_dataset(result: Any) -> xr.Dataset:

@@ -272,7 +272,8 @@ def test_code_compiles_for_other_processors(target, magic, most_nodes, monkeypat
     )
     program = Code(Program(Once(sample_program), jax.ShapeDtypeStruct((4,), float)), target)
     code = object_code(program.ir, target)
-    assert code.startswith(magic)
+    # On Windows, llvmlite makes ELF for every target, since its loader takes nothing else.
+    assert code.startswith(b"\x7fELF" if platform.system() == "Windows" else magic)
     assert b".eh_frame" not in code
 
 
