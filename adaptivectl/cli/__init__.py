@@ -2,6 +2,8 @@
 
 import atexit
 import gc
+import io
+import sys
 from collections.abc import Sequence
 
 from ._verbs import app
@@ -16,6 +18,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         # at exit, would take a fifth of a short command's time.
         gc.set_threshold(100_000)
         atexit.register(gc.freeze)
+        # Windows would give a file or a pipe its legacy code page, which lacks most letters.
+        if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
+            sys.stdout.reconfigure(encoding="utf-8")
     try:
         app(arguments, prog_name="adaptivectl")
     except SystemExit as stop:

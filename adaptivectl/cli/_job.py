@@ -8,8 +8,8 @@ import json
 import math
 import re
 import sys
-import tempfile
 import tomllib
+import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -90,18 +90,19 @@ class Output:
     def check_writable(self) -> None:
         try:
             self.out.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=self.out).close()
+            # Where Windows denies access, `tempfile` may go on trying other names for hours.
+            results.write_atomically(self.out / f".{uuid.uuid4().hex}", "").unlink()
         except OSError as error:
             why = "it is a file" if self.out.is_file() else error.strerror
             raise InputError(f"Cannot write in {self.out}: {why}. Give another --out.") from None
 
     def free_stem(self, wanted: str) -> Path:
         """A path to add suffixes to: `wanted`, or with a number if files of that name exist."""
-        names = [f"{path.name}." for path in self.out.iterdir()]
+        # To Windows and macOS, names that differ only in case are the same.
+        names = [f"{path.name}.".casefold() for path in self.out.iterdir()]
         stems = itertools.chain([wanted], (f"{wanted}-{n}" for n in itertools.count(2)))
-        stem = next(
-            s for s in stems if self.overwrite or not any(n.startswith(f"{s}.") for n in names)
-        )
+        free = (s for s in stems if not any(n.startswith(f"{s}.".casefold()) for n in names))
+        stem = wanted if self.overwrite else next(free)
         if stem != wanted:
             remark(f"{self.out / wanted} is taken, so this is {stem}. --overwrite replaces it.")
         return self.out / stem

@@ -359,7 +359,7 @@ def list_studies(json: AsJson = False) -> None:
         print_table(["study", "description"], [list(pair) for pair in studies.items()])
 
 
-@_verb("show chain > my-study.toml", "show results/chain-roa.nc")
+@_verb("show chain --out my-study.toml", "show results/chain-roa.nc")
 def show(
     study: Annotated[str, typer.Argument(help="A study, or a result whose study is wanted.")],
     settings: Settings = None,

@@ -55,7 +55,9 @@ def _by_setting(result: xr.Dataset) -> xr.Dataset:
 
 def _attractor_summary(result: xr.Dataset) -> pd.DataFrame:
     """The attractors, then the shares that reach none, under their negative labels."""
-    shown = ("kind", "share", "share_low", "share_high", "period")
+    shown: tuple[str, ...] = ("kind", "share", "share_low", "share_high", "period")
+    if "lyapunov_exponent" in result and result["lyapunov_exponent"].notnull().any():
+        shown += ("lyapunov_exponent",)
     points = result["point"].to_dataset("state")
     parts = [result[[name for name in shown if name in result]].assign(points)]
     for label, kind in enumerate(("unresolved", "diverged", "failed"), start=1):

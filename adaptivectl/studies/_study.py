@@ -218,9 +218,12 @@ class Study:
     def text_for(self, folder: str | os.PathLike[str]) -> str:
         """The study's TOML, with the paths of its files as they are seen from `folder`."""
         there = Path(folder).resolve()
-        moved = with_files(
-            self._with_full_paths(), lambda path: Path(os.path.relpath(path, there)).as_posix()
-        )
+
+        def seen(path: str) -> str:
+            same_drive = there.is_relative_to(Path(path).anchor)
+            return Path(os.path.relpath(path, there) if same_drive else path).as_posix()
+
+        moved = with_files(self._with_full_paths(), seen)
         return self.text if moved == self.document else tomli_w.dumps(moved)
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> Path:

@@ -7,7 +7,7 @@ process, so an edited one is a different program and can never be served old cod
 import contextlib
 import hashlib
 import os
-import tempfile
+import uuid
 from pathlib import Path
 
 import jax
@@ -49,7 +49,8 @@ def cached_object_code(ir: str, target: Target) -> bytes:
             return code
     code = object_code(ir, target)
     with contextlib.suppress(OSError):
-        with tempfile.NamedTemporaryFile(dir=folder, delete=False) as draft:
-            draft.write(hashlib.sha256(code).digest() + code)
-        Path(draft.name).replace(entry)
+        # Where Windows denies access, `tempfile` may go on trying other names for hours.
+        draft = Path(folder, uuid.uuid4().hex)
+        draft.write_bytes(hashlib.sha256(code).digest() + code)
+        draft.replace(entry)
     return code
