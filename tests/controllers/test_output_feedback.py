@@ -50,6 +50,7 @@ def test_matching_gains_turn_any_plant_into_the_model(poles, zero, gain, pace):
         assert response[1] == pytest.approx(np.polyval(model[0], s) / np.polyval(model[1], s))
 
 
+@pytest.mark.thorough
 def test_the_lyapunov_function_falls_at_its_known_rate_at_degree_one():
     # With the plant's zero cancelled, e' = -e + 2 miss . omega + q, where q is a free response
     # that a start at rest does not excite. So V = e^2 / 2 + |miss|^2 / eta has V' = -e^2.
@@ -60,6 +61,7 @@ def test_the_lyapunov_function_falls_at_its_known_rate_at_degree_one():
     check_falls(run.t, error**2 / 2 + np.sum(miss**2, axis=1) / 3, error**2)
 
 
+@pytest.mark.thorough
 def test_the_lyapunov_function_falls_at_its_known_rate_at_degree_two():
     # Here lead = 1, so (s + lead) / (s + 1)^2 is that same lag, from miss . phi to e.
     plant, model, ideal = TWO
