@@ -8,6 +8,7 @@ from ._lqr import LQR as LQR
 from ._model_reference import DirectMRAC as DirectMRAC
 from ._model_reference import IndirectMRAC as IndirectMRAC
 from ._nested_saturation import NestedSaturation as NestedSaturation
+from ._output_feedback import OutputFeedbackMRAC as OutputFeedbackMRAC
 from ._pid import PID as PID
 from ._relay import Relay as Relay
 from ._single_neuron import SingleNeuron as SingleNeuron
