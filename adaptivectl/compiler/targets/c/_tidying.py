@@ -117,5 +117,7 @@ def costly_shared(roots: Iterable[Node], least: int) -> list[Node]:
     read = needed(roots, Level.STEP)[1]
     costs: dict[Node, int] = {}
     for node in needed(read, Level.SHARED)[0]:
-        costs[node] = min(least, 1 + sum(costs.get(arg, 0) for arg in node.args))
+        # The C compiler works out a function of constants.
+        if any(arg.op == "input" or arg in costs for arg in node.args):
+            costs[node] = min(least, 1 + sum(costs.get(arg, 0) for arg in node.args))
     return [node for node in read if costs.get(node) == least]
