@@ -39,7 +39,10 @@ class Program:
 
     def _read(self, start: Any, step: Any, shapes: Any, fixed: set[str]) -> None:
         law = self.law
-        reading = Reading(list(law.parameters.values()))
+        reading = Reading(
+            list(law.parameters.values()),
+            [k for k, path in enumerate(law.parameters) if path in fixed],
+        )
         parameters = dict(zip(law.parameters, reading.parameters, strict=True))
         given = [reading.inputs(like, Level.STEP) for like in law.readings()]
         number = reading.inputs(law.real.type(0), Level.STEP)
@@ -48,18 +51,15 @@ class Program:
         command, *following = reading.call(step, [*reading.parameters, number, *state, *given])
 
         known, consumed = reading.worked_out()
-        fixed |= {list(parameters)[position] for position in consumed}
-        for path in fixed:
+        for path in (list(parameters)[position] for position in consumed):
+            fixed.add(path)
             known |= dict(zip(parameters[path].flat, law.parameters[path].flat, strict=True))
         tidying = Tidying(reading.origins, known, law.real)
         self.graph, self.origins = tidying.graph, tidying.origins
-        tidying.copies(
+        tidying.include(
             flat([*reading.parameters, number, *given, *state, *first, command, *following])
         )
-
-        def copy(array: np.ndarray) -> np.ndarray:
-            return np.array(tidying.copies(array.flat), object).reshape(array.shape)
-
+        copy = tidying.copy_of
         names = list(named_parts(shapes))
         self.state, self.first_state, self.next_state = (
             {name: copy(array) for name, array in zip(names, arrays, strict=True) if array.size}

@@ -23,6 +23,7 @@ from ..compiler.targets.c import (
     flat,
     initialiser,
     literal,
+    local_names,
     places,
     plain_type,
     subscripts,
@@ -72,7 +73,7 @@ class Source:
         for array, nodes in more:
             stored |= places(array, nodes)
         reserved = [*_ARGUMENTS, *(array.name for array, _ in more), "start", "derive", self._real]
-        return Function(self._dialect, roots, stored, self._program.origins, reserved)
+        return Function(self._dialect, roots, stored, self._program.origins, local_names(reserved))
 
     def _public(self, name: str, function: Function, arguments: Sequence[str]) -> str:
         unused = [f"(void){a};" for a in arguments if a not in _mentioned(function)]
@@ -114,7 +115,8 @@ class Source:
         function = self._function([*self._derived, *self._sources])
         for array, nodes in self._kept():
             function.assign(array, nodes)
-        function.assign(Array("state->derived.sources", self._sources.shape), self._sources)
+        if self._sources.size:
+            function.assign(Array("state->derived.sources", self._sources.shape), self._sources)
         return self._static("derive", function, "Works out what depends on the parameters alone.")
 
     def _start(self) -> str:
@@ -163,7 +165,7 @@ class Source:
             Array("state->derived.sources", self._sources.shape),
             self._new_inputs(self._sources.shape),
         )
-        unchanged = [_all(map(Node.eq, self._sources, before[1]))] if self._derived else []
+        unchanged = [_all(map(Node.eq, self._sources, before[1]))] if self._sources.size else []
 
         function = self._function(
             [*computed, usable, *unchanged], *self._kept(), *drafts, held, before
@@ -223,7 +225,8 @@ class Source:
         ] * bool(self._first_readings)
         if self._derived:
             own.append(("struct {", "kept until a parameter changes"))
-            for array, nodes in [*self._kept(), (Array("sources"), self._sources)]:
+            sources = [(Array("sources"), self._sources)] if self._sources.size else []
+            for array, nodes in [*self._kept(), *sources]:
                 name, kind = array.name.rpartition(".")[2], self._dialect.type(nodes[0].dtype)
                 own.append((f"{INDENT}{kind} {name}[{nodes.size}];", ""))
             own.append(("} derived;", ""))

@@ -92,6 +92,15 @@ def flow(x, w, p):
     )
 
 
+def iterations(x, w, p):
+    def turn(k, pair):
+        inner = jax.lax.fori_loop(0, 40, lambda _, v: jnp.cos(v * x[0]) + 0.1, pair[1])
+        return pair[1], jnp.tanh(pair[0] + inner * k + p[0, 0])
+
+    square = jax.lax.fori_loop(0, 5, lambda _, a: jnp.tanh(a @ a), p[:4])
+    return joined(*jax.lax.fori_loop(0, 7, turn, (w, w + x[1]))[:1], w + x[1], square @ x)
+
+
 def agrees(function, folder, precision="float64", tolerance=1e-12):
     own = Own(function)
     law = Compiled(sampled(IntegratorChain(4), own), folder, precision).init(np.zeros(4))
@@ -106,13 +115,13 @@ def agrees(function, folder, precision="float64", tolerance=1e-12):
     return law
 
 
-@pytest.mark.parametrize("function", [elementary, integers, tables, matrices, flow])
+@pytest.mark.parametrize("function", [elementary, integers, tables, matrices, flow, iterations])
 def test_operations_agree_with_xla(function, tmp_path):
     agrees(function, tmp_path)
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("function", [elementary, integers, tables, matrices, flow])
+@pytest.mark.parametrize("function", [elementary, integers, tables, matrices, flow, iterations])
 def test_operations_in_float32(function, tmp_path):
     assert "double" not in agrees(function, tmp_path, "float32", 1e-4).code
 
@@ -155,6 +164,11 @@ def test_the_code_does_not_grow_with_the_number_of_weights(tmp_path):
         return code[code.index("void controller_step") :].count(";")
 
     assert lines(10) == lines(300) < 150
+
+
+def test_matrix_products_need_no_tables_of_indices(tmp_path):
+    law = agrees(lambda x, w, p: joined(p[:4] @ p[:4] * x[0], jnp.outer(p @ x, p @ x)), tmp_path)
+    assert "order" not in law.code
 
 
 @pytest.mark.parametrize("size", [1e-6, 1e6])

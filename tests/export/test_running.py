@@ -73,7 +73,7 @@ def test_parameters_change_between_samples_in_c_and_in_python(loop, law):
 
 
 def test_fixed_parameters_are_built_in(loop, law, tmp_path):
-    fixed = ["controller.model_a", "controller.model_b", "controller.q"]
+    fixed = ["controller.model_a", "controller.model_b", "controller.q", "controller.eta"]
     small = Compiled(loop, tmp_path, fixed=fixed)
     assert "derive" not in small.code
     assert "q" not in small.parameters

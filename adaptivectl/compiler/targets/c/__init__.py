@@ -1,7 +1,7 @@
 """The graph as C99 that a person can review."""
 
 from ...graph._nodes import Level, Node, flat, needed
-from ._function import Function, Place, places
+from ._function import Function, Place, local_names, places
 from ._operations import Dialect
 from ._reading import Reading
 from ._syntax import (
@@ -36,6 +36,7 @@ __all__ = [
     "identifier",
     "initialiser",
     "literal",
+    "local_names",
     "needed",
     "places",
     "plain_type",

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...graph._nodes import Node
-from ._indices import COUNTERS, Line, at_position, counter
+from ._indices import COUNTERS, Line, at_position, counter, swaps
 from ._likeness import SHORTEST_LOOP, Likeness
 from ._operations import CALLED, Dialect, Expression, constant
 from ._origins import Origin
@@ -33,6 +33,11 @@ class Place(NamedTuple):
 
 def places(array: Array, nodes: np.ndarray) -> dict[Node, Place]:
     return {node: Place(array, position) for position, node in enumerate(nodes.flat)}
+
+
+def local_names(reserved: Sequence[str]) -> Names:
+    """For a function's variables."""
+    return Names([*reserved, *CALLED, *COUNTERS])
 
 
 class _Scope:
@@ -57,12 +62,12 @@ class Function:
         roots: Sequence[Node],
         stored: Mapping[Node, Place],
         origins: Mapping[Node, Origin | None],
-        reserved: Sequence[str],
+        names: Names,
     ) -> None:
         self._dialect, self._origins, self._places = dialect, origins, dict(stored)
         arrays = {node: place.array for node, place in stored.items()}
         self._likeness = Likeness(list(roots), arrays, origins)
-        self._names = Names([*reserved, *CALLED, *COUNTERS])
+        self._names = names
         self._top, self._tables = _Scope(), dict[Any, Array]()
         self._declarations: list[str] = []
         self._last_origin: Origin | None = None
@@ -143,7 +148,7 @@ class Function:
             yield (*np.ix_(*(own[k] for own, k in zip(choices, picks, strict=True))), ...)
 
     def _store(self, array: Array, positions: np.ndarray, nodes: np.ndarray, scope: _Scope) -> None:
-        first = nodes.flat[0]
+        self._run_loop_of(first := nodes.flat[0])
         if first.is_constant or self._is_stored(nodes) or (nodes == first).all():
             value = self._value(nodes, scope, inline=True)
         else:
@@ -180,6 +185,7 @@ class Function:
 
     def _value(self, nodes: np.ndarray, scope: _Scope, *, inline: bool = False) -> Expression:
         """An expression for like nodes, after any statements that it needs."""
+        self._run_loop_of(nodes.flat[0])
         while scope.parent is not None and (nodes == nodes[..., :1]).all():
             nodes, scope, inline = nodes[..., 0], scope.parent, False
             if not (nodes.flat[0].is_constant or self._is_stored(nodes)):
@@ -233,10 +239,24 @@ class Function:
         operands = operands.reshape(*nodes.shape, -1)
         if first in self._likeness.folds:
             return self._fold(nodes, operands, scope)
+        if first.op in ("add", "mul") and scope.parent is not None:
+            operands = self._untangled(operands)
         values = [self._value(operands[..., k], scope) for k in range(operands.shape[-1])]
         if first.op == "lookup":
             return self._looked_up(np.array(first.args[1:]), values[0])
         return self._dialect.expression(first, values)
+
+    def _untangled(self, pairs: np.ndarray) -> np.ndarray:
+        """The graph sorts the factors of a product, which in `a @ a` mixes rows with columns."""
+        kinds, distinct = set(map(self._likeness.kind, pairs.flat)), set(pairs.flat)
+        if len(kinds) > 1 or pairs.flat[0].is_constant or (pairs[..., 0] == pairs[..., 1]).all():
+            return pairs
+        if not self._is_stored(pairs):
+            if 4 * len(distinct) > pairs.size:
+                return pairs
+            self._gather(np.array(sorted(distinct, key=lambda node: node.index)))
+        exchanged = swaps(*np.moveaxis(self._positions(pairs), -1, 0))
+        return np.where(exchanged[..., None], pairs[..., ::-1], pairs)
 
     def _fold(self, nodes: np.ndarray, terms: np.ndarray, scope: _Scope) -> Expression:
         first = nodes.flat[0]
@@ -262,6 +282,32 @@ class Function:
         self._say(scope, first, f"{self._dialect.type(dtype)} {name.text} = {start_value.text};")
         scope.lines += [*map(included, others), *loops]
         return name
+
+    def _run_loop_of(self, result: Node) -> None:
+        """Write the `Repetition` that this is a result of, if it is one that is not yet known."""
+        if result.op != "result" or result in self._places:
+            return
+        node, stored = result.args[0], dict[Node, Place]()
+        loop, arrays = node.data, list[Array]()
+        for variable, first in zip(loop.variables, loop.shaped(node.args), strict=True):
+            arrays.append(array := Array(self._names.new("carried"), first.shape))
+            self.declare(array, first.flat[0].dtype)
+            self._fill(array, first)
+            stored |= places(array, variable)
+        self._places = {n: place for n, place in self._places.items() if place.array not in arrays}
+        inner = Function(self._dialect, loop.nodes, stored, self._origins, self._names)
+        drafts = [inner._local(self._names.new("next"), nodes) for nodes in loop.following]
+        for array, draft, variable in zip(arrays, drafts, loop.variables, strict=False):
+            inner._places |= places(draft, variable)
+            inner.assign(array, variable)
+        turn = self._names.new("turn")
+        self._say(
+            self._top, node, f"for (unsigned long {turn} = 0U; {turn} < {loop.count}U; {turn}++) {{"
+        )
+        self.write(*(INDENT + line for line in inner.body), "}")
+        self.stack_bytes += inner.stack_bytes
+        for array, nodes in zip(arrays, loop.results(node), strict=True):
+            self._places |= places(array, nodes)
 
     def _looked_up(self, entries: np.ndarray, index: Expression) -> Expression:
         if all(node.is_constant for node in entries):

@@ -1,5 +1,6 @@
 """The subscripts that pick an element of an array on each turn of some nested loops."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -25,8 +26,11 @@ class Line(NamedTuple):
     def through(cls, values: np.ndarray) -> "Line | None":
         first = int(values.flat[0])
         steps = tuple(int(values.take(1, axis).flat[0]) - first for axis in range(values.ndim))
-        fitted = first + sum(map(np.multiply, steps, np.indices(values.shape)))
-        return cls(first, steps) if (fitted == values).all() else None
+        line = cls(first, steps)
+        return line if (line.values(values.shape) == values).all() else None
+
+    def values(self, shape: tuple[int, ...]) -> np.ndarray:
+        return np.asarray(self.first + sum(map(np.multiply, self.steps, np.indices(shape))))
 
     def text(self, variables: Sequence[str] = (), suffix: str = "U") -> str:
         """In terms of `variables`, which by default are the loops' counters."""
@@ -39,13 +43,23 @@ class Line(NamedTuple):
         return text or str(self.first)
 
 
+def swaps(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Where to exchange two arrays of positions for the first to lie on a line, if it can."""
+    for first in (int(a.flat[0]), int(b.flat[0])):
+        choices = ([int(v.take(1, k).flat[0]) - first for v in (a, b)] for k in range(a.ndim))
+        for steps in itertools.product(*choices):
+            values = Line(first, steps).values(a.shape)
+            if ((values == a) | (values == b)).all():
+                return np.asarray(values != a)
+    return np.zeros(a.shape, bool)
+
+
 def at_position(array: Array, position: str, suffix: str = "U") -> str:
     """The element at a position in row-major order, which is known only at run time."""
-    if len(array.shape) < 2:
-        return array.name + subscripts([position] * len(array.shape))
-    whole, indices = position if position.isidentifier() else f"({position})", []
+    whole, indices = f"({position})" if " " in position else position, []
     for axis, length in enumerate(array.shape):
-        stride = math.prod(array.shape[axis + 1 :])
+        before, stride = math.prod(array.shape[:axis]), math.prod(array.shape[axis + 1 :])
         index = whole if stride == 1 else f"{whole} / {stride}{suffix}"
-        indices.append(f"{index} % {length}{suffix}" if axis else index)
+        index = f"{index} % {length}{suffix}" if before > 1 else position if stride == 1 else index
+        indices.append("0" if length == 1 else index)
     return array.name + subscripts(indices)

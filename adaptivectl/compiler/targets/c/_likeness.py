@@ -62,6 +62,9 @@ class Likeness:
         detail: Any = node.data
         if test := test_of(node):
             detail, *operands = test
+        elif node.op == "result":
+            ends = itertools.accumulate(array.size for array in node.args[0].data.variables)
+            detail = next(end for end in ends if end > node.data)  # which says whose it is
         elif node.op == "lookup":
             detail, operands = node.args[1:], node.args[:1]
         elif node.op in _ASSOCIATIVE:

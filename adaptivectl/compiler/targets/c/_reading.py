@@ -1,17 +1,21 @@
 """Traced functions as one graph, with the origin of each node."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import numpy as np
 
 from ...graph._beforehand import is_hard
-from ...graph._lowering import Lowering
-from ...graph._nodes import Graph, Level, Node, Unsupported, flat, needed
+from ...graph._lowering import Lowering, scan_layout
+from ...graph._nodes import BOOL, Graph, Level, Node, Unsupported, flat, needed
+from ...graph._rules import constants
 from ._origins import Origin, origin_of
+from ._repetition import Repetition
 
 # JAX keeps the traces of these, so the origins within them may be those of an earlier call.
 _KEPT_TRACES = ("jit", "custom_jvp_call", "custom_vjp_call")
+# A scan of fewer operations than this in all is written out.
+_SHORTEST_REPETITION = 100
 
 
 class _Located(Unsupported):
@@ -19,12 +23,19 @@ class _Located(Unsupported):
 
 
 class Reading(Lowering):
-    """**Attributes:** `parameters`, an array of inputs for each of those given; `origins`."""
+    """**Attributes:** `parameters`, an array of nodes for each of those given, which are constants
+    at the positions in `fixed`; `origins`.
+    """
 
-    def __init__(self, parameters: Sequence[Any]) -> None:
+    def __init__(self, parameters: Sequence[Any], fixed: Container[int]) -> None:
         super().__init__(Graph())
         self._values = list(parameters)
-        self.parameters = [self.inputs(value, Level.SHARED) for value in parameters]
+        self.parameters = [
+            constants(self.graph, value, value.dtype)
+            if k in fixed
+            else self.inputs(value, Level.SHARED)
+            for k, value in enumerate(parameters)
+        ]
         self.beforehand.add_inputs(self.parameters)
         self.origins: dict[Node, Origin | None] = {}
         self._inherited: Origin | None = None
@@ -64,6 +75,22 @@ class Reading(Lowering):
         results = self._apply(equation, args)
         results = results if isinstance(results, list) else [results]
         return [self._shaped(*pair) for pair in zip(results, shapes, strict=True)]
+
+    def _on_scan(self, equation: Any, args: list[np.ndarray]) -> list[np.ndarray]:
+        """One that only iterates, with no array to go along, stays a loop."""
+        body, count, outputs = equation.params["jaxpr"], equation.params["length"], equation.outvars
+        fixed, carried = scan_layout(body, args, [variable.aval for variable in outputs])
+        iterates = carried == len(outputs) == len(args) - fixed and all(a.size for a in args)
+        if iterates and count > 2 and needed(flat(args), Level.SHARED)[1]:
+            variables = [self.inputs(atom.aval, Level.STEP) for atom in equation.invars]
+            following = self._run(body, variables)
+            if count * len(needed(flat(following), Level.STEP)[0]) >= _SHORTEST_REPETITION:
+                loop = Repetition(count, variables[fixed:] + variables[:fixed], following)
+                node = self.graph.apply(
+                    "repeat", tuple(flat(args[fixed:] + args[:fixed])), BOOL, loop
+                )
+                return loop.results(node)[:carried]
+        return super()._on_scan(equation, args)
 
     def _subroutine(self, jaxpr: Any, args: list[np.ndarray]) -> list[np.ndarray]:
         return self._run(jaxpr, args)

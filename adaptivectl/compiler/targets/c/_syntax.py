@@ -71,6 +71,9 @@ def block_comment(*paragraphs: str) -> str:
     return "/* " + "\n *\n * ".join(wrapped) + " */"
 
 
+_DEPTHS = {"(": 1, ")": -1, "[": 100, "]": -100}
+
+
 def wrapped(line: str) -> list[str]:
     """A line of a function's body, broken after operators that are inside the fewest brackets."""
     room, lines = WIDTH - len(INDENT), []
@@ -79,7 +82,7 @@ def wrapped(line: str) -> list[str]:
         ends = [found.end() for found in re.finditer(r"[-+*/?:,=&|<>](?= )", line[:room])]
         if not (ends := [end for end in ends if end > max(room // 3, len(indent))]):
             break
-        end = min(ends[::-1], key=lambda end: line.count("(", 0, end) - line.count(")", 0, end))
+        end = min(ends[::-1], key=lambda end: sum(_DEPTHS.get(c, 0) for c in line[:end]))
         lines.append(line[:end])
         line = indent + line[end + 1 :]
     return [*lines, line]

@@ -7,10 +7,13 @@ that calls the result must itself test its inputs.
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
 from ...graph._nodes import BOOL, F32, F64, Graph, Level, Node, needed
 from ...graph._rules import maximum, minimum
 from ._origins import Origin
 from ._ranges import Ranges
+from ._repetition import Repetition
 
 
 class Tidying:
@@ -27,20 +30,22 @@ class Tidying:
         self._given_origins, self._known, self._real = origins, known, real
         self._copies, self._ranges = dict[Node, Node](), Ranges()
 
-    def copies(self, roots: Iterable[Node]) -> list[Node]:
-        roots, found = list(roots), set[Node]()
+    def copy_of(self, array: np.ndarray) -> np.ndarray:
+        return np.array([self._copies[node] for node in array.flat], object).reshape(array.shape)
+
+    def include(self, roots: Iterable[Node]) -> None:
+        found = set[Node]()
         stack = list(roots)
         while stack:
             if (node := stack.pop()) not in found and node not in self._copies:
                 found.add(node)
-                stack += _arguments(node)
+                stack += [*_arguments(node), *(node.data.nodes if node.op == "repeat" else ())]
         for node in sorted(found, key=lambda node: node.index):
             first = len(self.graph.nodes)
             self._copies[node] = self._copy(node)
             for new in self.graph.nodes[first:]:
                 self.origins[new] = self._given_origins.get(node)
                 self._ranges.add(new)
-        return [self._copies[node] for node in roots]
 
     def _copy(self, node: Node) -> Node:
         dtype = F32 if node.dtype == F64 and self._real == F32 else node.dtype
@@ -50,6 +55,13 @@ class Tidying:
             return self.graph.input(dtype, node.level)
         op = "div" if node.op == "mul" and node.data else node.op
         args = [self._copies[arg] for arg in _arguments(node)]
+        if op == "repeat":
+            arrays = (
+                list(map(self.copy_of, a)) for a in (node.data.variables, node.data.following)
+            )
+            return self.graph.apply(op, tuple(args), dtype, Repetition(node.data.count, *arrays))
+        if op == "result":
+            return self.graph.apply(op, tuple(args), dtype, node.data)
         if op in ("lt", "le", "eq") and args[0].dtype.kind != "f":
             outcome = self._ranges.comparison(op, *args)
             if outcome is not None:
@@ -117,7 +129,9 @@ def costly_shared(roots: Iterable[Node], least: int) -> list[Node]:
     read = needed(roots, Level.STEP)[1]
     costs: dict[Node, int] = {}
     for node in needed(read, Level.SHARED)[0]:
-        # The C compiler works out a function of constants.
-        if any(arg.op == "input" or arg in costs for arg in node.args):
+        if node.op == "repeat":
+            costs[node] = least
+        elif any(arg.op == "input" or arg in costs for arg in node.args):
+            # A function of constants costs nothing: the C compiler works it out.
             costs[node] = min(least, 1 + sum(costs.get(arg, 0) for arg in node.args))
     return [node for node in read if costs.get(node) == least]
