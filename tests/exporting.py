@@ -141,6 +141,9 @@ SHIPPED = {
     "sliding": lambda: _chain(
         controllers.SlidingMode(plants.IntegratorChain(2), [2, 1], 3, 0.1), reference=_SINE
     ),
+    "relay": lambda: _chain(controllers.Relay(3, -3, 0.05), 1, _SINE),
+    "twisting": lambda: _chain(controllers.SuperTwisting([2, 1], 3, 2)),
+    "adaptive twisting": lambda: _chain(controllers.AdaptiveSuperTwisting([2, 1], 3, 2, 5, 0.05)),
     "direct": lambda: _model_reference(controllers.DirectMRAC, adaptation.WingRockFeatures()),
     "400 weights": lambda: _model_reference(controllers.DirectMRAC, _GRID, _MODIFICATIONS[-1:]),
     "indirect": lambda: _model_reference(
