@@ -16,6 +16,10 @@ from adaptivectl.compiler.targets.intervals._operations import OPERATIONS
 CASES = 150
 
 
+def of_the_first(function):
+    return lambda x, y: function(x)
+
+
 def clipped(x):
     return min(max(x, -1), 2)
 
@@ -23,7 +27,7 @@ def clipped(x):
 # Each is a function of two numbers, in JAX and in mpmath.
 FUNCTIONS = {
     **{
-        name: (lambda x, y, f=getattr(jnp, name): f(x), lambda x, y, f=getattr(mp, name): f(x))
+        name: (of_the_first(getattr(jnp, name)), of_the_first(getattr(mp, name)))
         for name in (
             *("sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "tan", "asin", "acos"),
             *("atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "floor", "ceil", "sign"),
@@ -169,7 +173,7 @@ def test_the_mean_value_form_tightens_quadratically():
     value, _, variables = read(lambda x, y: jnp.sin(x * y) - x * y + jnp.exp(x) - x)
     tape = intervals.Tape([intervals.mean_value(value, variables)], variables)
     halves = np.array([[1e-2], [1e-3]])
-    (lower,), (upper,) = tape([0, 1] - halves, [0, 1] + halves)
+    (lower,), (upper,) = tape(np.arange(2) - halves, np.arange(2) + halves)
     assert (upper - lower)[0] / (upper - lower)[1] == pytest.approx(100, rel=0.05)
 
 

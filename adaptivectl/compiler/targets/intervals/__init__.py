@@ -7,6 +7,16 @@ from ._tape import Tape
 from ._terms import Term, Terms, ordered, rounded
 
 __all__ = [
-    *("Expansion", "Slopes", "Tape", "Term", "Terms"),
-    *("along_rays", "derivative", "mean_value", "ordered", "read", "rounded", "substituted"),
+    "Expansion",
+    "Slopes",
+    "Tape",
+    "Term",
+    "Terms",
+    "along_rays",
+    "derivative",
+    "mean_value",
+    "ordered",
+    "read",
+    "rounded",
+    "substituted",
 ]

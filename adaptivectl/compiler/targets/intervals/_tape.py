@@ -134,7 +134,9 @@ def _ends(constant: Term) -> tuple[float, float]:
 class Tape:
     """Encloses `outputs` over boxes with a side for each of `variables`."""
 
-    def __init__(self, outputs: Sequence[Term], variables: Sequence[Term], threads: int = 1):
+    def __init__(
+        self, outputs: Sequence[Term], variables: Sequence[Term], threads: int = 1
+    ) -> None:
         parts = ordered(outputs)
         assert all(term in variables for term in parts if term.op == "variable")
         self._sides, self._outputs, self._threads = len(variables), len(outputs), threads

@@ -1,0 +1,1 @@
+"""Regions of attraction that interval arithmetic has proved."""

@@ -1,0 +1,137 @@
+"""Which arguments to try, in the time allowed."""
+
+import dataclasses
+import functools
+import math
+
+import numpy as np
+
+from ...compiler.targets.intervals import Tape, Term
+from ._argument import Argument, Obstacle, established
+from ._members import Members, spread
+from ._model import Model
+from ._network import Fit
+from ._quadratic import covering_level, first_matrix, quadratic
+from ._reading import Source
+from ._runs import evidence
+from ._search import Budget
+from ._tuning import Tuner
+
+# From easy to hard: the room that the bounds on the weights' drift leave, and the share that is
+# asked for of the level that samples then allow.
+_ATTEMPTS = [(2.0, 0.01), (2.0, 0.2), (2.0, 1), (1.3, 1), (1.1, 1), (1.02, 1), (1.002, 1)]
+_TUNING_MARGIN = 1.5
+_SAMPLES_TO_TUNE, _SAMPLES_TO_PLAN = 192, 1536
+_MOST_STATES_FOR_A_NETWORK = 4
+
+Proved = tuple[Argument, Obstacle]
+
+
+def with_function(model: Model, function: Term, budget: Budget) -> Proved:
+    argument = Argument(function, math.inf, model.reach())
+    if model.disturbances:
+        return _bounded(model, argument, budget)
+    if not model.weights:
+        return _settling(model, argument, budget)
+    tuner = Tuner(model, function, _SAMPLES_TO_PLAN)
+    sizes = np.array([np.ptp(model.ranges.get(k, (0, 1))) for k in model.resting])
+    matrix = tuner.own_matrix(sizes)
+    frame = dataclasses.replace(argument, weights=dict.fromkeys(model.weights, (0, 0))).frame(model)
+    cap = covering_level(model, matrix) if frame.squares is None else frame.highest_inside()
+    return _adapting(model, dataclasses.replace(argument, level=cap), tuner, matrix, budget)
+
+
+def without_function(source: Source, model: Model, budget: Budget) -> Proved:
+    matrix = first_matrix(model)
+    tuner = Tuner(model, None, _SAMPLES_TO_TUNE)
+    if model.weights or (model.uncertain and tuner.decay(matrix) <= 0):
+        matrix = tuner.improved(matrix, _TUNING_MARGIN, budget.share(0.4))
+    argument = Argument(quadratic(model, matrix), covering_level(model, matrix))
+    if model.disturbances:
+        return _bounded(model, argument, budget)
+    if model.weights:
+        return _adapting(model, argument, Tuner(model, None, _SAMPLES_TO_PLAN), matrix, budget)
+    goes_on = len(model.resting) <= _MOST_STATES_FOR_A_NETWORK
+    best = _settling(model, argument, budget.share(0.25 if goes_on else 1))
+    if goes_on and 0 < best[0].level < argument.level and not best[0].on_rays:
+        return _enriched(source, model, best, budget)
+    return best
+
+
+def _settling(model: Model, argument: Argument, budget: Budget) -> Proved:
+    """For a loop all of whose states come to rest."""
+    proved, obstacle = established(model, argument, budget)
+    if proved.level > 0 or obstacle.cause != "undecided":
+        return proved, obstacle
+    on_rays = established(model, dataclasses.replace(argument, on_rays=True), budget.share(0.5))
+    return on_rays if on_rays[0].level > 0 or on_rays[1].point is not None else (proved, obstacle)
+
+
+def _adapting(
+    model: Model, argument: Argument, tuner: Tuner, matrix: np.ndarray, budget: Budget
+) -> Proved:
+    still = {k: (model.centre[k],) * 2 for k in model.weights}
+    best = (
+        dataclasses.replace(argument, level=0.0, weights=still),
+        Obstacle("decrease", "undecided"),
+    )
+    highest = functools.cache(lambda margin: tuner.highest(matrix, argument.level, margin))
+    for margin, share in _ATTEMPTS:
+        if (plan := highest(margin)) is not None and share < 1:
+            plan = tuner.plan(matrix, share * plan.level, margin)
+        if plan is None or plan.level <= best[0].level:
+            continue
+        found = established(model, dataclasses.replace(argument, **plan._asdict()), budget)
+        if found[0].level == plan.level < argument.level:
+            found = found[0], Obstacle("weights")
+        best = max(found, best, key=lambda proved: proved[0].level)
+        if found[1].cause == "time" or best[0].level == argument.level:
+            break
+    return best
+
+
+def _bounded(model: Model, argument: Argument, budget: Budget) -> Proved:
+    """Under a disturbance the function falls in a band of levels, which samples find first."""
+    argument = dataclasses.replace(argument, weights={k: model.ranges[k] for k in model.weights})
+    frame, moving = argument.frame(model), len(model.resting)
+    cap = min(argument.level, frame.highest_inside()) if frame.squares is not None else math.inf
+    low, high = frame.box(cap)
+    points = spread(low, high, 2**16, 0)
+    points[::2, moving:] = np.where(points[::2] > (low + high) / 2, high, low)[:, moving:]
+    points[:, :moving] *= np.random.default_rng(0).random((len(points), 1))
+    levels, rates = Tape([frame.function, frame.change], frame.variables).at(points)
+    if frame.squares is None:
+        faces = frame.faces(0).mean(axis=0)
+        cap = np.nanmin(Tape([frame.function], frame.variables).at(faces))
+    failures = np.sqrt(np.sort([0, *levels[~(rates < 0) & (levels > 0) & (levels < cap)], cap]))
+    widest = np.diff(failures).argmax()
+    split = float(failures[widest : widest + 2].mean() ** 2)
+    return established(model, dataclasses.replace(argument, split=split), budget)
+
+
+def _enriched(source: Source, model: Model, best: Proved, budget: Budget) -> Proved:
+    """Networks that lead into the set that is proved, until one does no better."""
+    inner = best[0]
+    spans = np.sqrt([inner.level * float(s) for s in inner.frame(model).spreads().values()])
+    if budget.left <= 0 or (runs := evidence(source, model, spans, budget.threads)) is None:
+        return best
+    if np.isfinite(runs.costs[:4096]).sum() < 16:
+        return best
+    low, high = np.clip(
+        runs.box[:, : model.plant_states] + model.centre[: model.plant_states], *model.box
+    )
+    probes = spread(low, high, 2**15, 2)
+    fit, share = (
+        Fit(model, inner, runs, budget.threads),
+        Members(model, inner).of_plant(probes).mean(),
+    )
+    for argument in fit.arguments(budget):
+        if budget.left <= 0 or share == 1:
+            break
+        proved, obstacle = established(model, argument, budget.share(0.5))
+        if obstacle.point is not None:
+            fit.avoid((obstacle.point - model.centre)[model.resting])
+        found = Members(model, proved, budget.threads).of_plant(probes).mean()
+        if found > share:
+            best, share = (proved, obstacle), found
+    return best
