@@ -12,6 +12,8 @@ from .analysis.basins._basins import basins as basins
 from .analysis.linear._equilibria import equilibria as equilibria
 from .analysis.linear._linearise import linearise as linearise
 from .analysis.linear._to_control import to_control as to_control
+from .analysis.proofs._prove import check_proof as check_proof
+from .analysis.proofs._prove import prove_region as prove_region
 from .analysis.regions._nearest_failure import nearest_failure as nearest_failure
 from .analysis.regions._refinement import refined_region as refined_region
 from .analysis.regions._shares import converged_share as converged_share

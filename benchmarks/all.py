@@ -14,6 +14,7 @@ for name in (
     "scale",
     "suite",
     "export",
+    "proofs",
 ):
     print(f"## {name}\n", flush=True)
     subprocess.run([sys.executable, Path(__file__).with_name(f"{name}.py")], check=True)

@@ -22,6 +22,7 @@ from ._views import figures, notes
 
 # A streamed result with more runs than this is counted, but neither loaded nor drawn.
 _MOST_LOADED = 20_000_000
+_CELLS_UNDER_A_PROOF = 128
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -100,7 +101,8 @@ def _finish(job: Job, dataset: Any, stem: Path, *said: str, **more: Callable[[],
 
 
 def _report(output: Output, dataset: Any, rows: list[dict[str, Any]], *said: str) -> None:
-    attributes = {k: v for k, v in dataset.attrs.items() if k not in ("study", "loop", "metrics")}
+    long = ("study", "loop", "metrics", "certificate")
+    attributes = {k: v for k, v in dataset.attrs.items() if k not in long}
     output.report(rows, [*said, *notes(dataset)], attributes=attributes)
 
 
@@ -179,6 +181,35 @@ def basins(job: Job) -> None:
     """Find the loop's attractors, and which starts reach each."""
     job.read("basins", ac.basins)
     _finish(job, *job.save(job.run(ac.basins)))
+
+
+def _over_a_map(study: Any, proof: Any) -> Any:
+    """The proved set over a map of its first two states, run as the study's `roa` is."""
+    grid = ac.Grid(proof.plane(_CELLS_UNDER_A_PROOF))
+    return ac.plots.proved_region(proof, over=study.run("roa", starts=grid, over=None))
+
+
+@_verb("prove chain --set seconds=20")
+def prove(job: Job) -> None:
+    """Prove a region of attraction by interval arithmetic. The exit code is 4 if none is."""
+    study = job.read("prove", ac.prove_region)
+    proof = job.run(ac.prove_region)
+    sampled: Any = {"map": functools.partial(_over_a_map, study, proof)}
+    said = proof.claim, proof.reason, *proof.assumptions
+    _finish(
+        job, *job.save(proof), *said, **sampled if {"t1", "roa"} & study.document.keys() else {}
+    )
+    if not proof.volume:
+        raise typer.Exit(Exit.NOT_ACHIEVED)
+
+
+@_verb("check results/chain-prove.nc")
+def check(
+    result: Annotated[Path, typer.Argument(help="A saved proof.")],
+    seconds: Annotated[float, typer.Option(help="The time allowed.")] = 600,
+) -> None:
+    """Check a saved proof again, from its file alone. It runs no model."""
+    print(f"Confirmed. {ac.check_proof(result, seconds=seconds)}")
 
 
 @_verb("sweep chain --set 'over.controller.eta=[1, 10, 100]' --csv")

@@ -10,6 +10,7 @@ from ._many_dimensions import slices as slices
 from ._metric_curves import metric_curves as metric_curves
 from ._phase_portrait import phase_portrait as phase_portrait
 from ._plot import plot as plot
+from ._proved_region import proved_region as proved_region
 from ._region_map import region_map as region_map
 from ._requirements import requirements as requirements
 from ._requirements import sobol_indices as sobol_indices

@@ -127,6 +127,7 @@ KINDS: dict[str | None, Kind] = {
     "basins": Kind(_attractor_summary, lambda _: {"": "basin_map"}),
     "verification": Kind(requirement_summary, lambda _: {"": "requirements"}),
     "sensitivity": Kind(sensitivity_summary, lambda _: {"": "sobol_indices"}),
+    "proof": Kind(figures=lambda _: {"": "proved_region"}),
     "shares": Kind(figures=lambda r: {"": "share_curve"} if r["share"].ndim else {}),
     "tuning": Kind(_held_out, lambda _: {"": "tuning_history"}),
     "trade_off": Kind(figures=lambda _: {"": "trade_off"}),

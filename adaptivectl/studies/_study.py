@@ -45,6 +45,7 @@ VERBS = {
     ),
     "sweep": ("sweep", "stream"),
     "basins": ("basins",),
+    "prove": ("prove_region",),
     "margin": ("margin",),
     "verify": ("verify",),
     "sensitivity": ("sensitivity",),
