@@ -29,6 +29,10 @@ class Model(NamedTuple):
     accuracy: Accuracy
     execution: Execution
 
+    @property
+    def angles(self) -> np.ndarray:
+        return np.isin(self.measured, self.plant.angles)
+
 
 class Runs(NamedTuple):
     """What stretches gave. Derivatives are by the parameters and then the start, on the last axes.

@@ -52,11 +52,13 @@ def states_shown(experiment: Experiment) -> tuple[np.ndarray, np.ndarray]:
     run = experiment.run(parameters, experiment.given[None], 0, 0)
     start, slopes = run.end[0], run.seen_slopes[0][:, parameters.size :]
     shown = np.full((len(experiment.t), start.size), np.nan)
-    for measured, seen, row in zip(experiment.outputs.T, run.seen[0], slopes, strict=True):
+    outputs = zip(experiment.outputs.T, model.angles, run.seen[0], slopes, strict=True)
+    for measured, is_angle, seen, row in outputs:
         known = ~np.isnan(measured)
         if np.count_nonzero(row) == 1 and known.any() and np.isfinite(seen):
             state = np.flatnonzero(row)[0]
-            filled = np.interp(experiment.t, experiment.t[known], measured[known])
+            values = np.unwrap(measured[known]) if is_angle else measured[known]
+            filled = np.interp(experiment.t, experiment.t[known], values)
             shown[:, state] = start[state] + (filled - seen) / row[state]
     return start, shown
 
@@ -113,6 +115,8 @@ class Problem:
         outputs = np.vstack([experiment.outputs for experiment in experiments])
         known = np.ma.masked_invalid(outputs)
         self.counts, self.variances = known.count(0), known.var(0).filled(0)
+        # However far an angle turns, its errors are no worse than those of a random one.
+        self.variances[self.model.angles] = self.variances[self.model.angles].clip(max=np.pi**2 / 3)
         # No output is taken to be known more closely than it is integrated.
         sizes = np.where(self.variances > 0, self.variances, (known**2).mean(0).filled(0))
         self._least_variances = self.model.accuracy.rtol**2 * np.where(sizes > 0, sizes, 1)
@@ -169,6 +173,11 @@ class Problem:
     def noise(self, squares: np.ndarray) -> np.ndarray:
         """The variance of each output's errors, from their sum of `squares`."""
         return squares / np.maximum(self.counts, 1) + self._least_variances
+
+    def unexplained(self, squares: np.ndarray) -> float:
+        """The largest share of any output's variance that is left in its errors."""
+        varies = self.variances > 0
+        return float((squares[varies] / (self.variances * self.counts)[varies]).max(initial=0))
 
     def misfit(self, squares: np.ndarray) -> np.ndarray:
         """Minus twice the log-likelihood, with each output's noise unknown. It has no units, and

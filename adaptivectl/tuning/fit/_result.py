@@ -24,6 +24,7 @@ from ._uncertainty import Spread, Trace, spread, traces
 _CONFIDENCE = 0.95
 # Residuals that make the standard errors this much wider are remarked on.
 _CORRELATED = 1.5
+_POOR = 0.25
 _REDRAWS = 100
 
 
@@ -87,6 +88,8 @@ class Checked:
             for name, rmse in self.rmse_by_output.items()
         )
         remarks = [f"RMSE {', '.join(each)}."]
+        if (share := self._problem.unexplained(self._solution.squares)) > _POOR:
+            remarks.append(f"That leaves {share:.0%} of an output's variance unexplained.")
         if self._solution.gaps is not None:
             remarks.append(
                 "The plant is unstable, so it was run in stretches, from a fitted start."

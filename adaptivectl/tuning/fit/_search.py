@@ -69,9 +69,7 @@ def _better(best: Solution | None, other: Solution | None, margin: float) -> Sol
 
 
 def _convincing(solution: Solution) -> bool:
-    problem = solution.problem
-    small = solution.squares <= _UNEXPLAINED * problem.variances * problem.counts
-    return solution.settled and bool((small | (problem.variances == 0)).all())
+    return solution.settled and solution.problem.unexplained(solution.squares) <= _UNEXPLAINED
 
 
 def _why_not(problem: Problem) -> str:

@@ -57,8 +57,7 @@ def _trace(experiment: Experiment, parameters: np.ndarray, nodes: Nodes) -> Trac
         at[middle], slopes[middle, count:] = advance(first, middle)
         known = np.union1d(known, middle)
     start = advance(np.append(0, nodes.edges[1:] - 1), nodes.edges)[0][0]
-    model = experiment.model
-    residuals = short_way(experiment.outputs - outputs, np.isin(model.measured, model.plant.angles))
+    residuals = short_way(experiment.outputs - outputs, experiment.model.angles)
     return Trace(outputs, np.asarray(residuals), output_slopes, start)
 
 

@@ -193,6 +193,27 @@ def test_numbers_that_cannot_be_told_apart_are_named_and_each_output_has_its_own
     np.testing.assert_allclose(draws["plant.gains[0]"] / draws["plant.mass"], 4, rtol=1e-4)
 
 
+@pytest.mark.thorough
+def test_a_chaotic_pendulum_is_fitted_from_a_wrapped_angle():
+    class Pendulum(Spring):
+        angles = ("x",)
+
+        def dynamics(self, t, x, u):
+            return jnp.array([x[1], self.g * u[0] - self.k * jnp.sin(x[0]) - self.c * x[1]])
+
+    def rate(t, x):
+        return [x[1], 10 * np.sin(2.3 * t) - 12 * np.sin(x[0]) - 0.4 * x[1]]
+
+    t = np.arange(3000) * 0.02
+    angle = scipy.integrate.solve_ivp(rate, t[[0, -1]], [-1, 0], t_eval=t, rtol=1e-9).y[0]
+    assert np.ptp(angle) > 20
+    wrapped = np.angle(np.exp(1j * noisy(angle, 0.01)))
+    log = ac.Log(t, 5 * np.sin(2.3 * t), wrapped, interpolation="linear")
+    fitted = ac.fit(Pendulum(k=5, c=0.1), log, "plant")
+    np.testing.assert_allclose(found(fitted), [12, 0.4, 2], rtol=2e-3)
+    assert fitted.rmse == pytest.approx(0.01, rel=0.1)
+
+
 class Tank(ac.Plant):
     drain: float = 0.2
     state_names, input_names = ("level",), ("flow",)
