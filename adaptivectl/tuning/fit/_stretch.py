@@ -16,10 +16,12 @@ import numpy as np
 from jax.custom_batching import custom_vmap
 from jaxtyping import Array
 
-from ...engine import Ending, Span, Stop, System, choose, frozen
+from ...engine import Ending, Event, Leeway, Span, Stop, System, choose, frozen
 from ...loop import Dynamics, Plant, short_way
 from ...loop._dynamics import _vector
+from ...loop._hybrid import Hybrid, Switched, evaluate, held_in
 from ...loop._parameters import parameter, replaced
+from ...loop._resets import checked_resets
 
 # A run's allowance of steps begins at what this many samples would earn.
 _SAMPLES_IN_HAND = 50
@@ -67,6 +69,26 @@ class _Tally(NamedTuple):
     products: Array
     index: Array
     steps: Array
+    fault: Array
+
+
+class _Driven(NamedTuple):
+    """The plant under its logged inputs from the time `origin`, in the form of a loop's
+    `Dynamics`, so that it slides, sticks and bounces as it would in a loop.
+    """
+
+    plant: Plant
+    origin: Array
+    revision: int
+
+    def evaluate(self, t: Array, x: Array, held: _Held) -> tuple[Array, None]:
+        inputs = held.inputs + held.ramps * (t - held.since)
+        rate = self.plant.dynamics(self.origin + t, x, inputs)
+        return _vector(self.plant, "dynamics", rate, "state"), None
+
+    def resets(self, t: Array, x: Array, held: _Held) -> list[tuple[Array, Array]]:
+        found = checked_resets(self.plant, self.plant.resets(self.origin + t, x))
+        return [(when, _vector(self.plant, "resets", to, "state")) for when, to in found]
 
 
 class Subject(eqx.Module):
@@ -126,15 +148,41 @@ class Stretch(System):
         since, until = (_at([self.page.times], k)[0] - self._origin for k in (index, index + 1))
         return _Held(index, since, until, _at(self.page.inputs, index), _at(self.page.ramps, index))
 
-    def initial(self) -> tuple[Array, _Held]:
+    @property
+    def _driven(self) -> Any:
+        return _Driven(self.plant, self._origin, self.revision)
+
+    def _hybrid(self, y: Any, memory: Any) -> Any:
+        return Hybrid(self._driven, self.t1, y, frozen(held_in(memory)))
+
+    @property
+    def has_guards(self) -> bool:
+        return bool(eqx.filter_eval_shape(_has_guards, self))
+
+    def initial(self) -> tuple[Array, Any]:
         default = Dynamics.default_start(Subject(self.plant))  # type: ignore[arg-type]
         start = self._own.values[-self._states :] + jnp.where(self._own.defaulted > 0, default, 0)
-        return start, self._held(self._own.first)
+        return start, self._hybrid(start, self._held(self._own.first)).start()
 
-    def field(self, t: Array, y: Array, memory: _Held) -> Array:
-        t, held = frozen((t, memory))
-        inputs = held.inputs + held.ramps * (t - held.since)
-        return _rate(self.plant, self._origin + t, y, inputs, self.revision)
+    def field(self, t: Array, y: Any, memory: Any) -> Array:
+        if not isinstance(memory, Switched):  # then no event can move the time of a step
+            t = frozen(t)
+        return _with_finite_slope(evaluate(self._driven, t, y, frozen(memory))[0])
+
+    def plain_field(self, t: Array, y: Array, memory: Any) -> Any:
+        return self.watched(t, y, memory)[0]
+
+    def watched(self, t: Array, y: Array, memory: Any) -> Any:
+        return self._hybrid(y, memory).on_one_side(t, frozen(memory))
+
+    def guards(self, t: Array, y: Array, memory: Switched, leeway: Leeway) -> Any:
+        return self._hybrid(y, memory).guards(t, memory, leeway)
+
+    def switch(self, event: Event, y: Array, memory: Switched) -> Any:
+        return self._hybrid(y, memory).switch(event, memory)
+
+    def settle(self, t: Array, y: Array, memory: Switched, leeway: Leeway) -> Any:
+        return self._hybrid(y, memory).settle(t, memory, leeway)
 
     def scales(self, y: Array) -> Array:
         return self._own.sizes[-self._states :]
@@ -142,15 +190,16 @@ class Stretch(System):
     def coupled(self, y: Array) -> bool:
         return True
 
-    def next_break(self, t: Array, memory: _Held) -> Array:
-        return frozen(memory.until)
+    def next_break(self, t: Array, memory: Any) -> Array:
+        return _passed(memory).until
 
-    def cross_break(self, t: Array, y: Array, memory: _Held) -> tuple[Array, _Held]:
-        held = frozen(memory)
-        return y, choose(t >= held.until, self._held(held.index + 1), held)
+    def cross_break(self, t: Array, y: Array, memory: Any) -> tuple[Array, Any]:
+        held: Any = _passed(memory)
+        held = choose(t >= held.until, self._held(held.index + 1), held)
+        return y, memory._replace(held=held) if isinstance(memory, Switched) else held
 
-    def sample(self, t: Array, y: Array, memory: _Held) -> Array:
-        return self._seen(memory.index, y)
+    def sample(self, t: Array, y: Array, memory: Any) -> Array:
+        return self._seen(_passed(memory).index, y)
 
     def _seen(self, index: Array, x: Array) -> Array:
         plant, t = self.plant, _at([self.page.times], index)[0]
@@ -169,20 +218,22 @@ class Stretch(System):
         products = tally.products + _products(errors, tally.products.shape[1])
         return tally._replace(squares=tally.squares + errors**2, products=products)
 
-    def start_tally(self, y: Array, memory: _Held) -> _Tally:
-        shape = len(self.measured), self._own.values.size
-        blank = _Tally(jnp.zeros(shape[0]), jnp.zeros(shape), memory.index, jnp.zeros(()))
+    def start_tally(self, y: Array, memory: Any) -> _Tally:
+        products, zero = jnp.zeros((len(self.measured), self._own.values.size)), jnp.zeros(())
+        blank = _Tally(products[:, 0], products, _passed(memory).index, zero, zero)
         return self._scored(blank, y, self._own.opens > 0)
 
     def observe(self, tally: _Tally, span: Span) -> _Tally:
-        due = span.t1 >= span.memory.until
+        due = span.t1 >= _passed(span.memory).until
         moved = tally._replace(index=frozen(tally.index + due), steps=frozen(tally.steps + 1))
+        if isinstance(span.memory, Switched):
+            moved = moved._replace(fault=frozen(span.memory.modes.fault))
         return self._scored(moved, span.at(1.0)[1], due)
 
     def check(self, y: Array, tally: _Tally) -> Array:
         own = self._own
         slow = tally.steps > own.patience * (tally.index - own.first + _SAMPLES_IN_HAND)
-        reason = jnp.where(slow, Stop.STEP_LIMIT, Stop.NONE)
+        reason = jnp.where(slow, Stop.STEP_LIMIT, tally.fault)
         return jnp.where(tally.index >= own.last, Stop.LIMIT, reason).astype(jnp.int32)
 
     def report(self, ending: Ending) -> dict[str, Array]:
@@ -204,9 +255,13 @@ def _at(columns: Any, index: Array) -> Array:
     return jnp.array([read(column, place, keepdims=False) for column in columns], float)
 
 
-@eqx.filter_jit  # so that the user's model is traced once, however often a step looks at it
-def _rate(plant: Plant, t: Array, x: Array, u: Array, revision: int) -> Array:
-    return _with_finite_slope(_vector(plant, "dynamics", plant.dynamics(t, x, u), "state"))
+def _passed(memory: Any) -> _Held:
+    return frozen(held_in(memory))  # type: ignore[return-value]
+
+
+@eqx.filter_jit  # so that a model is read once
+def _has_guards(stretch: Stretch) -> bool:
+    return isinstance(stretch.initial()[1], Switched)
 
 
 @jax.custom_jvp
