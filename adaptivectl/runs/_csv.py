@@ -133,8 +133,8 @@ def load_log(
             raise InputError(f"name the plant's signals, as in outputs={{'y': {last!r}}}.")
         places = {name: sheet.position(column) for name, column in wanted.items()}
         signals, found = _signals(sheet, places, _checked_units(units, places), measured)
-        columns = ({name: signals[name] for name in names} for names in (given, measured))
-        return Log(times, *columns, start, interpolation, units=found)  # type: ignore[call-arg]
+        u, y = ({name: signals[name] for name in names} for names in (given, measured))
+        return Log(times, u, y, start, interpolation, units=found)
 
 
 def _listed(columns: Any) -> list[Any]:

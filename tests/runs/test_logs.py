@@ -146,6 +146,11 @@ def test_an_output_may_have_gaps(load):
     np.testing.assert_array_equal(log.outputs[:, 0], [np.nan, 2, np.nan, np.nan, 5])
 
 
+def test_a_gap_in_the_first_row_does_not_narrow_the_table(load):
+    log = load("1,\n1,2\n1,3\n", inputs={"u": 0}, outputs={"y": 1}, period=1)
+    np.testing.assert_array_equal(log.outputs[:, 0], [np.nan, 2, 3])
+
+
 def test_a_repeated_time_is_a_jump(load):
     text = "t,u\n0,0\n1,0\n1,2\n2,4\n"
     joined = load(text, ac.load_table)

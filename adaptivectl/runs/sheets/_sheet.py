@@ -84,7 +84,9 @@ class Sheet:
         heading, below = self._heading(top)
         self.rows = self._body([row for row in plain if row.line > below], heading is not None)
         self.has_heading = heading is not None
-        self.width = _filled(self.rows[0].cells if heading is None else heading.cells)
+        first = self.rows[0].cells  # which may end in a gap
+        self.width = max(_filled(first), min(len(first), _filled(model.cells)))
+        self.width = self.width if heading is None else _filled(heading.cells)
         self.heading = [heading.at(k) if heading else "" for k in range(self.width)]
         self.units = [_name_and_unit(cell)[1] for cell in self.heading]
         self._ranged: set[int] = set()

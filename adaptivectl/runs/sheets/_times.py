@@ -1,7 +1,7 @@
 """A sheet's times in seconds, from numbers, counts, stamps or a period."""
 
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -40,10 +40,9 @@ def read_times(sheet: Sheet, timing: Timing) -> tuple[np.ndarray, int | None]:
         raise InputError(f"time_unit is {timing.unit!r}. Give one such as 's', 'ms' or 'us'.")
     column = _time_column(sheet) if timing.time is None else sheet.position(timing.time)
     if timing.period is not None:
-        period = positive_number("period", timing.period)
-        if timing.time is None or column is None:
-            return np.arange(len(sheet.rows)) * period, column
-        return sheet.numbers([column])[0] * period, column
+        counted = timing.time is not None and column is not None
+        counts = sheet.numbers([column or 0])[0] if counted else np.arange(len(sheet.rows))
+        return counts * positive_number("period", timing.period), column
     period = _setting(sheet, _PERIODS) if timing.unit is None else None
     if period and not column and 0 in sheet.numeric and not _is_named_time(sheet, 0):
         (counts,) = sheet.numbers([0])
@@ -125,7 +124,7 @@ def _seconds(sheet: Sheet, column: int, unit: str | None) -> np.ndarray:
 def _since_first_stamp(sheet: Sheet, column: int) -> np.ndarray:
     cells = pd.Series([row.at(column).replace(",", ".") for row in sheet.rows])
     clock = bool(CLOCK.fullmatch(cells[0]))
-    forms = [{"format": "ISO8601"}] if re.match(r"\d{4}-", cells[0]) else []
+    forms: list[Any] = [{"format": "ISO8601"}] if re.match(r"\d{4}-", cells[0]) else []
     orders = (False,) if clock or re.match(r"\d{4}", cells[0]) else (False, True)
     readings = []
     for form in forms or [{"format": "mixed", "dayfirst": order} for order in orders]:

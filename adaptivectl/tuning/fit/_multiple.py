@@ -50,7 +50,7 @@ class _Chain:
             parameters = values[: problem.parameter_count]
             self.runs.append(experiment.run(parameters, states, edges[:-1], edges[1:]))
         self.arrived = all(runs.arrived.all() for runs in self.runs)
-        self.squares = sum(runs.squares.sum(0) for runs in self.runs)
+        self.squares = np.sum([runs.squares.sum(0) for runs in self.runs], 0)
         self.gaps = [r.end[:-1] - states[1:] for r, states in zip(self.runs, nodes, strict=True)]
 
     def tension(self, ties: np.ndarray) -> float:
@@ -132,7 +132,7 @@ def _relax(chain: _Chain, weights: np.ndarray, ties: np.ndarray) -> tuple[_Chain
     problem, radius, boldness = chain.problem, np.array([FIRST_RADIUS]), 1.0
     for _ in range(_ITERATIONS_A_TIE):
         logs = [chain.reduced(log, weights, ties) for log in range(len(chain.runs))]
-        gradient, curvature, gain = (sum(log[part] for log in logs) for part in range(3))
+        gradient, curvature, gain = (np.sum([log[part] for log in logs], 0) for part in range(3))
         if not np.isfinite(curvature).all():
             raise np.linalg.LinAlgError
         move = step(problem, chain.point[None], gradient[None], curvature[None], radius)

@@ -57,7 +57,7 @@ class Row(NamedTuple):
 class _Held(NamedTuple):
     """The last sample passed, the time from the start to it and to the next, and its inputs."""
 
-    index: Array
+    passed: Array
     since: Array
     until: Array
     inputs: Array
@@ -67,7 +67,7 @@ class _Held(NamedTuple):
 class _Tally(NamedTuple):
     squares: Array
     products: Array
-    index: Array
+    passed: Array
     steps: Array
     fault: Array
 
@@ -191,15 +191,15 @@ class Stretch(System):
         return True
 
     def next_break(self, t: Array, memory: Any) -> Array:
-        return _passed(memory).until
+        return _held_in(memory).until
 
     def cross_break(self, t: Array, y: Array, memory: Any) -> tuple[Array, Any]:
-        held: Any = _passed(memory)
-        held = choose(t >= held.until, self._held(held.index + 1), held)
+        held: Any = _held_in(memory)
+        held = choose(t >= held.until, self._held(held.passed + 1), held)
         return y, memory._replace(held=held) if isinstance(memory, Switched) else held
 
     def sample(self, t: Array, y: Array, memory: Any) -> Array:
-        return self._seen(_passed(memory).index, y)
+        return self._seen(_held_in(memory).passed, y)
 
     def _seen(self, index: Array, x: Array) -> Array:
         plant, t = self.plant, _at([self.page.times], index)[0]
@@ -211,30 +211,30 @@ class Stretch(System):
         return _with_finite_slope(jnp.stack([jnp.reshape(known[n], ()) for n in self.measured]))
 
     def _scored(self, tally: _Tally, x: Array, due: Array) -> _Tally:
-        measured = _at(self.page.outputs, tally.index)
+        measured = _at(self.page.outputs, tally.passed)
         angles = np.isin(self.measured, self.plant.angles)
-        errors = short_way(self._seen(tally.index, x) - measured, angles)
+        errors = short_way(self._seen(tally.passed, x) - measured, angles)
         errors = jnp.where(due & ~jnp.isnan(measured), errors, 0)
         products = tally.products + _products(errors, tally.products.shape[1])
         return tally._replace(squares=tally.squares + errors**2, products=products)
 
     def start_tally(self, y: Array, memory: Any) -> _Tally:
         products, zero = jnp.zeros((len(self.measured), self._own.values.size)), jnp.zeros(())
-        blank = _Tally(products[:, 0], products, _passed(memory).index, zero, zero)
+        blank = _Tally(products[:, 0], products, _held_in(memory).passed, zero, zero)
         return self._scored(blank, y, self._own.opens > 0)
 
     def observe(self, tally: _Tally, span: Span) -> _Tally:
-        due = span.t1 >= _passed(span.memory).until
-        moved = tally._replace(index=frozen(tally.index + due), steps=frozen(tally.steps + 1))
+        due = span.t1 >= _held_in(span.memory).until
+        moved = tally._replace(passed=frozen(tally.passed + due), steps=frozen(tally.steps + 1))
         if isinstance(span.memory, Switched):
             moved = moved._replace(fault=frozen(span.memory.modes.fault))
         return self._scored(moved, span.at(1.0)[1], due)
 
     def check(self, y: Array, tally: _Tally) -> Array:
         own = self._own
-        slow = tally.steps > own.patience * (tally.index - own.first + _SAMPLES_IN_HAND)
+        slow = tally.steps > own.patience * (tally.passed - own.first + _SAMPLES_IN_HAND)
         reason = jnp.where(slow, Stop.STEP_LIMIT, tally.fault)
-        return jnp.where(tally.index >= own.last, Stop.LIMIT, reason).astype(jnp.int32)
+        return jnp.where(tally.passed >= own.last, Stop.LIMIT, reason).astype(jnp.int32)
 
     def report(self, ending: Ending) -> dict[str, Array]:
         tally = ending.tally
@@ -242,8 +242,8 @@ class Stretch(System):
             "squares": tally.squares,
             "products": tally.products,
             "end": ending.y,
-            "seen": self._seen(frozen(tally.index), ending.y),
-            "index": tally.index.astype(jnp.int32),
+            "seen": self._seen(frozen(tally.passed), ending.y),
+            "index": tally.passed.astype(jnp.int32),
             "steps": ending.steps,
             "reason": ending.reason,
         }
@@ -255,7 +255,7 @@ def _at(columns: Any, index: Array) -> Array:
     return jnp.array([read(column, place, keepdims=False) for column in columns], float)
 
 
-def _passed(memory: Any) -> _Held:
+def _held_in(memory: Any) -> _Held:
     return frozen(held_in(memory))  # type: ignore[return-value]
 
 

@@ -96,7 +96,6 @@ def test_the_intervals_cover_the_truth_95_times_in_100(memory):
         log = ac.Log(t, u, states[:, 0] + noise)
         low, high = found(ac.fit(Spring(k=3.5), log, "plant", guesses=1), "intervals").T
         covered.append((low < TRUTH) & (high > TRUTH))
-    print("coverage", memory, np.mean(covered, 0))
     assert np.mean(covered, 0) == pytest.approx(0.95, abs=0.047)  # three binomial deviations
 
 
