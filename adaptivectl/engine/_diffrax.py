@@ -255,7 +255,7 @@ class _Stepper(diffrax.AbstractAdaptiveSolver):
         dense_info = {"info": info, "memory": y0.memory, "end": end}
         return (
             end,
-            judged.times(_STRICTNESS**2),
+            end.marked(judged.times(_STRICTNESS**2)),
             dense_info,
             solver_state,
             result,

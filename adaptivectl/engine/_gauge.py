@@ -136,6 +136,10 @@ class Gauge(NamedTuple):
         )
         return Gauge(self.peak, floor, lesser(_DOUBT_SHARE * noise, floor))
 
+    def with_noise(self, noise: Array) -> "Gauge":
+        """With a rounding in each number that the system itself knows of."""
+        return Gauge(self.peak, greater(noise, self.floor), greater(noise, self.doubt))
+
     def unsettled(self, y0: Array, y1: Array, due: Array) -> Array:
         """`y1`, nudged by a few roundings where it has moved before and has now stopped dead.
 

@@ -134,7 +134,7 @@ class Lanes(eqx.Module):
                 leg.conclude(self.accuracy, point, t, t_next, attempt),
             )
             stiff_steps = self._stiff_steps(lane, leg.system.t1, t_next - t, attempt)
-            judged = found, stiff_steps, next_gauge()
+            judged = point.marked(found), stiff_steps, next_gauge()
             return _Position(point.time(t_next), point, attempt.rate), attempt.error, judged
 
         old, system = lane.position, self._bound(row)

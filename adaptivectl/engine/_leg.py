@@ -30,7 +30,7 @@ from .derivatives._crossing import across_jump
 from .events._lookout import look
 from .events._surfaces import Surfaces
 from .methods._methods import Attempt
-from .switching._landing import Footing, landing, reach
+from .switching._landing import Footing, land
 
 # How far a value may be from the true one, in the errors that a step is allowed.
 _ERRORS_ADDED_UP = 30.0
@@ -48,6 +48,10 @@ class Point(NamedTuple):
     tally: PyTree
     gauge: Gauge
     footing: Footing | None
+
+    def marked(self, marks: Marks) -> Marks:
+        """The marks of the step that led here, which fails if it ran past an event."""
+        return marks if self.footing is None else marks._replace(reach=self.footing.reach)
 
     def time(self, end: Array) -> Array:
         """Its time, after a step that was taken to `end`."""
@@ -148,12 +152,8 @@ class Leg(NamedTuple):
         stride = stride_between(y0, y1)
         tolerances = leg.tolerances(accuracy, y0)
 
-        shorter = None
         if point.footing is not None:
-            guards = leg._guards(leg._leeway(accuracy, gauge, t1 - t0, y0, y1))
-            hair = point.footing.hair(t0, leg.system.t1)
             tolerances = tolerances._replace(among_events=point.footing.is_among_events(t0))
-            shorter = reach(guards, lambda f: frozen(at(f)), t1 - t0, hair)
 
         def marks(gauge: Gauge) -> Marks:
             error, aim = gauge.weigh(tolerances, stride)
@@ -162,7 +162,7 @@ class Leg(NamedTuple):
             # Time cannot place a jump any more closely than a brief step does.
             across = jnp.where(brief, 0, _JUMP_UNDERRATED**2).astype(error.dtype)
             roughness = jnp.where(sight.near, strict, 0)
-            found = Marks(error, aim, sight.crowding, roughness, jumps, shorter)
+            found = Marks(error, aim, sight.crowding, roughness, jumps, None)
             return choose(sight.jumped, found.times(across), found)
 
         def raised() -> tuple[Array, ...]:
@@ -183,12 +183,12 @@ class Leg(NamedTuple):
         if footing is not None:
             leeway = self._leeway(accuracy, point.gauge, t1 - t0, y0, y1)
             (t, y), length = path(1.0), t1 - t0
-            hair = footing.hair(t0, self.system.t1)
-            found = landing(self._guards(leeway), (t, y), attempt.slopes[1] / length, length, hair)
+            guards = self._guards(leeway), frozen(self)._guards(leeway)
+            found = land(*guards, path, attempt, length, footing.hair(t0, self.system.t1))
             footing, t1 = footing.after(t1, length, found), t1 - found.ago
             path = _cut_short(path, attempt, found.ago, frozen(length))
             y1 = path(1.0)[1]
-            event = Event(self.inside(t1), found.which, found.sharp, (t, self.unravel(y)))
+            event = Event(self.inside(t1), found.which, (t, self.unravel(y)), leeway)
 
         def at(fraction: Array | float) -> tuple[Array, PyTree]:
             t, y = path(fraction)
@@ -215,7 +215,7 @@ class Leg(NamedTuple):
         y, memory = self.system.cross_break(t1, y, memory)
         if leeway is not None:
             y, memory, noise = self.system.settle(t1, y, memory, leeway)
-            gauge = gauge._replace(floor=greater(ravel_pytree(noise)[0], gauge.floor))
+            gauge = gauge.with_noise(ravel_pytree(noise)[0])
         return Point(ravel_pytree(y)[0], memory, tally, gauge, footing)
 
     def ending(

@@ -70,17 +70,22 @@ class Leeway(NamedTuple):
     y: PyTree
     step: Array
 
+    def narrowed(self, part: Callable[[PyTree], PyTree]) -> "Leeway":
+        return self._replace(y=part(self.y))
+
 
 class Event(NamedTuple):
-    """`which` guard, if any, was broken at `t`, and the time and the state just `beyond` that.
-
-    It is `sharp` if the guard passed through zero, and did not jump.
-    """
+    """`which` guard, if any, was broken at `t`, and the time and the state just `beyond` that."""
 
     t: Array
     which: Array
-    sharp: Array
     beyond: tuple[Array, PyTree]
+    leeway: Leeway
+
+    def narrowed(self, part: Callable[[PyTree], PyTree]) -> "Event":
+        """This event, for the `part` of `y` that an inner system has."""
+        (t, y), leeway = self.beyond, self.leeway.narrowed(part)
+        return self._replace(beyond=(t, part(y)), leeway=leeway)
 
 
 class System(eqx.Module):

@@ -95,15 +95,15 @@ class Hybrid:
         return model.state(results[0]), model.snapshot(t, results), jnp.maximum(0 * levels, 1)
 
     def guards(self, t: Array, memory: Switched, leeway: Leeway) -> Array:
-        return self._rules.guards(t, self._y, memory.modes, leeway._replace(y=_flat(leeway.y)))
+        return self._rules.guards(t, self._y, memory.modes, leeway.narrowed(_flat))
 
     def switch(self, event: Event, memory: Switched) -> tuple[State, Switched]:
-        event = event._replace(beyond=(event.beyond[0], _flat(event.beyond[1])))
+        event = event.narrowed(_flat)
         y, modes = self._rules.switch(event, self._y, memory.modes)
         return self._model.state(y), memory._replace(modes=modes)
 
     def settle(self, t: Array, memory: Switched, leeway: Leeway) -> tuple[State, Switched, State]:
-        leeway = leeway._replace(y=_flat(leeway.y))
+        leeway = leeway.narrowed(_flat)
         y, modes, noise = self._rules.settle(t, self._y, memory.modes, leeway)
         return self._model.state(y), memory._replace(modes=modes), self._model.state(noise)
 

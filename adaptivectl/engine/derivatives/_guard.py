@@ -5,6 +5,7 @@ derivative that nothing monitors grows without bound. So one tangent, in a fixed
 direction, is integrated beside the state and held to the same tolerances.
 """
 
+import operator
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -25,6 +26,8 @@ from .._system import (
     random_shares,
     typical_size,
 )
+
+_primal = operator.itemgetter(0)
 
 
 class Guarded(Wrapper):
@@ -91,17 +94,17 @@ class Guarded(Wrapper):
         return self._jumped(lambda system, y, m, t: system.cross_break(t, y, m), y, memory, t)
 
     def guards(self, t: Array, y: PyTree, memory: PyTree, leeway: Leeway) -> Array:
-        return self.system.guards(t, y[0], memory[0], leeway._replace(y=leeway.y[0]))
+        return self.system.guards(t, y[0], memory[0], leeway.narrowed(_primal))
 
     def switch(self, event: Event, y: PyTree, memory: PyTree) -> tuple[PyTree, PyTree]:
-        own = event._replace(beyond=(event.beyond[0], event.beyond[1][0]))
+        own = event.narrowed(_primal)
         return self._jumped(lambda system, y, m, own: system.switch(own, y, m), y, memory, own)
 
     def settle(self, t: Array, y: PyTree, memory: PyTree, leeway: Leeway) -> Any:
         def jump(system: System, y: PyTree, memory: PyTree, t: Array, own: Leeway) -> Any:
             return system.settle(t, y, memory, own)
 
-        y, memory, (noise, _) = self._jumped(jump, y, memory, t, leeway._replace(y=leeway.y[0]))
+        y, memory, (noise, _) = self._jumped(jump, y, memory, t, leeway.narrowed(_primal))
         return y, memory, (noise, noise)
 
     def start_tally(self, y: PyTree, memory: PyTree) -> PyTree:

@@ -10,43 +10,50 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
-from .._system import choose, choose_lazily, frozen, greater, lesser
+from .._system import choose, choose_lazily, frozen, greater, lesser, random_shares
 from ..derivatives._crossing import derivative_of
 from ..methods._curves import Quintic, may_exceed
+from ..methods._methods import Attempt
+
+Guards = Callable[[Array, Array], Array]
 
 # A step may end this many hairs past its event. A zero that is further back was jumped over.
 _MOST_HAIRS, _JUMPED_OVER = 3, 100
 _FRACTIONS = (0.0, 1 / 6, 1 / 3, 2 / 3, 5 / 6, 1.0)
 # A smooth guard's terms of fourth and fifth order are at most this many times its range.
 _SMOOTH = 4.0
+# Within a step, a guard may be off by this many of the step's errors, and this many roundings.
+_ERRORS, _ROUNDINGS = 30.0, 4.0
 
 
 class Landing(NamedTuple):
-    """`which` guard was broken first, if any, and how long `ago`. It is `sharp` if it passed
-    through zero, and did not jump.
+    """`reach` is the length to try in place of this step's, or infinity. If the step stands, then
+    `which` guard was broken first, if any, and how long `ago`.
     """
 
+    reach: Array
     which: Array
     ago: Array
-    sharp: Array
 
 
 class Footing(NamedTuple):
-    """The `stride` of recent steps, and how long `ago` the last one had passed its event. Then
-    the time of the `last` event, and the `gap` between it and the one before.
+    """The last step's `reach` and `ago`, as in its `Landing`, and the `stride` of recent steps.
+    Then the time of the `last` event, and the `gap` between it and the one before.
     """
 
-    stride: Array
+    reach: Array
     ago: Array
+    stride: Array
     last: Array
     gap: Array
 
     @classmethod
     def start(cls, t1: Array) -> "Footing":
         zero = jnp.zeros_like(t1)
-        return cls(1e-6 * frozen(t1), zero, zero - 1, zero)
+        return cls(zero, zero, 1e-6 * frozen(t1), zero - 1, zero)
 
     def is_among_events(self, t: Array) -> Array:
         return t < self.last + self.gap
@@ -58,52 +65,65 @@ class Footing(NamedTuple):
 
     def after(self, t: Array, length: Array, found: Landing) -> "Footing":
         times = t, jnp.where(self.last < 0, 0, t - self.last)
-        times = frozen(choose(found.sharp, times, (self.last, self.gap)))
-        return Footing(frozen(greater(length, self.stride * 0.25)), found.ago, *times)
+        times = frozen(choose(found.ago > 0, times, (self.last, self.gap)))
+        return Footing(found.reach, found.ago, frozen(greater(length, self.stride * 0.25)), *times)
 
 
-def reach(
-    guards: Callable[[Array, Array], Array], at: Callable[[float], Any], length: Array, hair: Array
-) -> Array:
-    """The length to try in place of this step's, or infinity. `at` takes a fraction of it."""
-    never = jnp.full_like(length, jnp.inf)
-    points = jax.tree.map(lambda *parts: jnp.stack(parts), *map(at, _FRACTIONS))
-    seen = -jax.lax.map(lambda point: guards(*point), points)
-    excess = dict(zip(_FRACTIONS, seen, strict=True))
-    curve = Quintic.through(excess.__getitem__)
-    # A guard with a corner or a jump in the step is closed in on by halves.
-    smooth = abs(curve.offset) + abs(curve.offset + curve.tilt) <= _SMOOTH * jnp.ptp(seen, axis=0)
-
-    crest = curve.crest()
-    before, after = jnp.ones_like(crest), jnp.ones_like(crest)
-    for earlier, later in reversed(list(itertools.pairwise((0.0, *_FRACTIONS)))):
-        before, after = choose(excess[later] > 0, (earlier, later), (before, after))
-    zero = jnp.where(smooth & (after > 0), curve.root(after, before), (before + after) / 2)
-    # A dip that no point shows is looked at where it is deepest.
-    dip = jnp.where(smooth & (curve(crest) > 0), crest, 1)
-    first = jnp.where((seen > 0).any(0), greater(zero, 0.0), dip).min() * length
-    shorter = jnp.where(length - first > _MOST_HAIRS * hair, first + hair, never)
-    near = may_exceed([excess[fraction] for fraction in (0.0, 1 / 3, 2 / 3, 1.0)], 0.0)
-    return choose_lazily(near, shorter, never)
-
-
-def landing(
-    guards: Callable[[Array, Array], Array], end: Any, rate: Array, length: Array, hair: Array
+def land(
+    guards: Guards,
+    fixed: Guards,
+    path: Callable[[float], Any],
+    attempt: Attempt,
+    length: Array,
+    hair: Array,
 ) -> Landing:
-    """For a step of this `length` that reached `end`, a time and a state, at this `rate`."""
-    values = guards(*end)
-    broken = values < 0
+    """For a step of this `length` along `path`. `fixed` is `guards` with no derivative."""
+    (t, y), error, length = frozen((path(1.0), attempt.error, length))
+    shares = random_shares(np.random.default_rng(0), y)
+    shaken = (_ROUNDINGS * jnp.finfo(y.dtype).eps * abs(y), _ERRORS * abs(error))
+    points = [*frozen(list(map(path, _FRACTIONS))), *((t, y + shares * size) for size in shaken)]
+    stacked = jax.tree.map(lambda *parts: jnp.stack(parts), *points)
+    *excess, rounded, erred = -jax.lax.map(lambda point: fixed(*point), stacked)
+    rounding = abs(rounded - excess[-1])
+    # A level that runs along its surface is nothing but error, which is no cause for an event.
+    noise = abs(erred - excess[-1]) + rounding
+    telling = jnp.stack([abs(own) > noise for own in excess]).any(0)
+    broken = telling & (excess[-1] > 0)
 
-    def found() -> Landing:
-        slopes = frozen(jax.jvp(guards, frozen(end), frozen((jnp.ones_like(length), rate)))[1])
-        sharp = broken & (frozen(values) > _JUMPED_OVER * hair * slopes)
-        ago = jnp.where(sharp, values, 0) / jnp.where(sharp, slopes, 1)
-        order = jnp.where(sharp, frozen(ago), jnp.where(broken, jnp.inf, -1))
+    def found() -> tuple[Array, Array]:
+        rate = frozen(attempt.slopes[1]) / length
+        slopes = jax.jvp(fixed, (t, y), (jnp.ones_like(t), rate))[1]
+        crossed = broken & (slopes < 0) & (excess[-1] < _JUMPED_OVER * (rounding - hair * slopes))
+        ago = jnp.where(crossed, guards(*path(1.0)), 0) / jnp.where(crossed, slopes, 1)
+        order = jnp.where(crossed, frozen(ago), jnp.where(broken, jnp.inf, -jnp.inf))
         which = order == order.max()
         which &= jnp.cumsum(which) == 1
         ago = jnp.where(which, ago, 0).sum()
-        within = lesser(frozen(ago), frozen(length) * (1 - 2.0**-10))
-        return Landing(which, within + derivative_of(ago), (which & sharp).any())
+        return which, lesser(greater(frozen(ago), 0.0), length * (1 - 2.0**-10)) + derivative_of(
+            ago
+        )
 
-    none = Landing(jnp.zeros_like(broken), jnp.zeros_like(length), jnp.bool_(False))
-    return jax.lax.cond(broken.any(), found, lambda: none)  # type: ignore[no-any-return]
+    first = jnp.where(telling, _first_zero(excess, rounding), 1).min() * length
+    never = jnp.full_like(length, jnp.inf)
+    shorter = jnp.where(length - first > _MOST_HAIRS * hair, first + hair, never)
+    reach = choose_lazily(may_exceed([excess[k] for k in (0, 2, 3, 5)], 0.0), shorter, never)
+    none = jnp.zeros_like(broken), jnp.zeros_like(length)
+    stands = (excess[-1] > 0).any() & (reach == jnp.inf)
+    event = jax.lax.cond(stands, lambda: choose(broken.any(), found(), none), lambda: none)
+    return Landing(reach, *event)
+
+
+def _first_zero(excess: list[Array], rounding: Array) -> Array:
+    """The fraction at which each guard is first broken by more than `rounding`, or else 1."""
+    over = {f: own - rounding for f, own in zip(_FRACTIONS, excess, strict=True)}
+    curve, seen = Quintic.through(over.__getitem__), jnp.stack(excess)
+    # A guard with a corner or a jump in the step is closed in on by halves.
+    smooth = abs(curve.offset) + abs(curve.offset + curve.tilt) <= _SMOOTH * jnp.ptp(seen, axis=0)
+    crest = curve.crest()
+    before, after = jnp.ones_like(crest), jnp.ones_like(crest)
+    for earlier, later in reversed(list(itertools.pairwise((0.0, *_FRACTIONS)))):
+        before, after = choose(over[later] > 0, (earlier, later), (before, after))
+    zero = jnp.where(smooth & (after > 0), curve.root(after, before), (before + after) / 2)
+    # A dip that no point shows is looked at where it is deepest.
+    dip = jnp.where(smooth & (curve(crest) > 2 * rounding), crest, 1)
+    return jnp.where((seen > 3 * rounding).any(0), greater(zero, 0.0), dip)

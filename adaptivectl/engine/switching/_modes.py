@@ -81,6 +81,16 @@ def _sign(value: Array) -> Array:
     return jnp.where(value < 0, -1, jnp.ones_like(value))
 
 
+def _repels(found: Motion, stance: Stance) -> Array:
+    own = found.constraints.response.diagonal()
+    return stance.held & (own > negligible(own) * found.scale)
+
+
+def _authority(found: Motion, stance: Stance) -> Array:
+    """How much the surfaces that are held can change the rate of each one's constraint."""
+    return jnp.where(stance.held, abs(found.constraints.response), 0).sum(1)
+
+
 def _number(code: int, like: Array) -> Array:
     return jnp.full_like(like, int(code))
 
@@ -127,6 +137,10 @@ class Switching(NamedTuple):
         fault = jnp.where(repels.any(), _number(Stop.REPELLING, t), t)
         return Modes(stance, slack, history, t, t, t, t, fault)
 
+    def _shaken(self, t: Array, y: Array, stance: Stance, leeway: Leeway) -> Motion:
+        """The motion at a state that the solver cannot tell from `y`."""
+        return self.motion(t, y + _DRIFT * _probes(leeway.y)[0], stance)
+
     def _strayed(self, found: Motion, stance: Stance, leeway: Leeway) -> tuple[Array, Array]:
         """Which levels, and which constraints, are further from zero than a step could put them."""
         noise = negligible(found.level) * found.scale * leeway.step
@@ -148,7 +162,8 @@ class Switching(NamedTuple):
                 layout.is_round, jnp.sqrt(jnp.where(square > 0, square, 1)) - slack, away
             )
         held = jnp.where(layout.is_reset, -found.weights, 1 - layout.squares(found.weights))
-        held = jnp.where(jnp.logical_or(*self._strayed(found, stance, leeway)), -1, held)
+        lost = jnp.logical_or(*self._strayed(found, stance, leeway)) | _repels(found, stance)
+        held = jnp.where(lost, -1, held)
         on = -abs(frozen(found.level))
         return jnp.where(stance.held, held, jnp.where(stance.mode == Mode.ON, on, away))
 
@@ -162,28 +177,34 @@ class Switching(NamedTuple):
         stance, fixed, beyond = old.stance, frozen(self), frozen(event.beyond)
         which = (layout.together & event.which).any(1)
         before = fixed.motion(*beyond, stance, _rounding(beyond[1]))
+        shaken = fixed._shaken(*beyond, stance, event.leeway)
+        jumped = abs(before.level) > abs(shaken.level - before.level) + _DRIFT * (
+            before.play + abs(before.speed) * (beyond[0] - t) + old.slack
+        )
         hit = which & ~stance.on
         fires = hit & layout.is_reset & (stance.mode == Mode.ABOVE)
-        counted = event.sharp & ~layout.is_round & ((hit & ~layout.is_reset) | fires)
+        counted = ~jumped & ~layout.is_round & ((hit & ~layout.is_reset) | fires)
         history, crowding, recent = self._crossed(old.history, counted, t, before)
+        # A run can also come to a surface with no speed left, in a finite time.
+        crowding |= counted & ~fires & (abs(before.speed) < abs(shaken.speed - before.speed))
 
         # One look ahead serves each kind of event: past the switch, or after the reset.
         kicked, y = (
             self._reset(fixed.model, *beyond, fires),
             self._reset(self.model, event.t, y, fires),
         )
-        gathered = crowding.any() & ~layout.is_reset & ~stance.on & recent
+        gathered = crowding.any() & ~layout.is_reset & ~stance.on & (recent | crowding)
         tried = jnp.where(gathered, Mode.SLIDING, jnp.where(hit, -stance.mode, stance.mode))
         on = stance.on | gathered | hit
         after = fixed.motion(beyond[0], kicked, stance._replace(mode=tried), on=on)
 
         pace = jnp.where(hit | gathered, abs(before.speed), stance.pace)
         onward = tried * after.speed - layout.holds * negligible(y) * pace
-        sticks = layout.is_round | (event.sharp & (onward < 0))
+        sticks = layout.is_round | (~jumped & (onward < 0))
         mode = jnp.where(hit & ~layout.is_reset & sticks, Mode.SLIDING, tried)
         rebounds = (after.speed > negligible(y) * before.speed) & (after.level >= 2 * before.level)
         mode = jnp.where(fires & ((after.level >= 0) | rebounds), Mode.ABOVE, mode)
-        steers = jnp.where(tried == Mode.SLIDING, abs(after.constraints.response), 0).sum(1)
+        steers = _authority(after, stance._replace(mode=tried))
         # Resets that crowd together without slowing the fall can come to no rest.
         slowed = after.speed - before.speed > negligible(y) * abs(before.speed)
         tangent = (gathered & (steers <= negligible(y) * pace)) | (crowding & fires & slowed)
@@ -191,7 +212,7 @@ class Switching(NamedTuple):
         gap = greater(history.gaps[0], _crowded(y) ** 2 * fixed.t1)
         pace = jnp.where(tangent, pace / gap, pace)
 
-        spent = layout.is_reset | (layout.squares(before.weights) > 1)
+        spent = layout.is_reset | (layout.squares(before.weights) > 1) | _repels(before, stance)
         leaves = which & stance.held & spent & ~(layout.is_reset & (before.weights <= 0))
         way = _sign(before.weights) * _sign(-before.constraints.response.diagonal())
         mode = jnp.where(leaves, jnp.where(layout.is_reset | layout.is_round, 1, way), mode)
@@ -292,8 +313,13 @@ class Switching(NamedTuple):
         def back(value: Array, held: Array, directions: Array) -> Array:
             return solve(own.response, -value, held, found.scale, lenient=True) @ directions
 
+        # Where a switch loses its hold on its level's rate, it may yet hold the next derivative.
+        shaken = frozen(self)._shaken(*frozen((t, y)), stance, leeway)
+        here, there = (_authority(each, stance) for each in (frozen(found), shaken))
+        fading = (new.mode == Mode.SLIDING) & ~layout.holds & (here < abs(there - here))
         tangent = new.mode == Mode.TANGENT
-        y += back(own.value, new.held, own.pushes)
+        y += back(own.value, new.held & ~fading, own.pushes)
+        new = new._replace(mode=jnp.where(fading, Mode.TANGENT, new.mode))
         y = jax.lax.cond(
             tangent.any(), lambda: y + back(found.level, tangent, own.lifts), lambda: y
         )

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple, Self
 
@@ -46,6 +47,9 @@ class Column(NamedTuple):
 class _Flow(NamedTuple):
     state: State
     integrals: dict[str, PyTree]
+
+
+_state = operator.attrgetter("state")
 
 
 class _Tally(NamedTuple):
@@ -149,15 +153,15 @@ class Trial(System):
         return y, memory._replace(held=held) if isinstance(memory, Switched) else held
 
     def guards(self, t: Array, y: _Flow, memory: Switched, leeway: Leeway) -> Array:
-        return self._hybrid(y, memory).guards(t, memory, leeway._replace(y=leeway.y.state))
+        return self._hybrid(y, memory).guards(t, memory, leeway.narrowed(_state))
 
     def switch(self, event: Event, y: _Flow, memory: Switched) -> tuple[_Flow, Switched]:
-        event = event._replace(beyond=(event.beyond[0], event.beyond[1].state))
+        event = event.narrowed(_state)
         state, memory = self._hybrid(y, memory).switch(event, memory)
         return y._replace(state=state), memory
 
     def settle(self, t: Array, y: _Flow, memory: Switched, leeway: Leeway) -> Any:
-        leeway = leeway._replace(y=leeway.y.state)
+        leeway = leeway.narrowed(_state)
         state, memory, noise = self._hybrid(y, memory).settle(t, memory, leeway)
         return y._replace(state=state), memory, _Flow(noise, jax.tree.map(jnp.zeros_like, y[1]))
 
