@@ -1,7 +1,9 @@
 """Turns JAX functions into native code for processors and GPUs. Knows nothing about ODEs."""
 
+from .graph._coupling import Coupling, coupling
 from .graph._lowering import scan_layout, subroutine
 from .graph._nodes import Unsupported
+from .graph._rings import Ring, in_rings, without_rings
 from .graph._sparsity import as_derivative, sparse
 from .targets._cache import cache_compiled_code
 from .targets._program import Program

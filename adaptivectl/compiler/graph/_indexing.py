@@ -1,4 +1,6 @@
-"""Reading and writing by index. An index known only at run time becomes a chain of selects."""
+"""Reading and writing by index. An index known only at run time becomes a chain of selects,
+unless it is into a shared table or a ring buffer.
+"""
 
 import functools
 import operator
@@ -9,6 +11,7 @@ import numpy as np
 
 from ._nodes import BOOL, I32, I64, Graph, Level, Node, Unsupported
 from ._reductions import fold
+from ._rings import fetched, written
 from ._rules import RULES, add, constants, each, maximum, minimum, multiply, rank, rule
 
 # From this length on, a shared table is read from memory and not selected from.
@@ -24,12 +27,24 @@ def _clamped(index: Node, last: int) -> Node:
     return minimum(maximum(index, index.like(0)), index.like(last))
 
 
+def _is_ring(array: np.ndarray) -> bool:
+    return array.flat[0] in array.flat[0].graph.rings
+
+
+def _fixed(index: Sequence[Node]) -> tuple[int, ...]:
+    if not all(i.is_constant for i in index):
+        raise Unsupported("a ring buffer that is chosen by an index")
+    return tuple(int(i.data) for i in index)
+
+
 def _read(array: np.ndarray, index: Sequence[Node]) -> Node:
     """The element at an index that is within bounds."""
+    if _is_ring(array):
+        return fetched(array[(*_fixed(index[:-1]), 0)], index[-1])
     array = array[(*(int(i.data) if i.is_constant else slice(None) for i in index), ...)]
     index = [i for i in index if not i.is_constant]
-    if not index:
-        return array.item()
+    if not index or len(set(array.flat)) == 1:
+        return array.flat[0]
     if array.size >= _SHORTEST_TABLE and all(node.level <= Level.SHARED for node in array.flat):
         whole = I64 if any(i.dtype.itemsize == 8 for i in index) else I32
         place = index[0].to(whole)
@@ -45,6 +60,11 @@ def _read(array: np.ndarray, index: Sequence[Node]) -> Node:
 def _write(
     array: np.ndarray, index: Sequence[Node], valid: Node, change: Callable[..., Node]
 ) -> None:
+    if _is_ring(array):
+        cells = array[_fixed(index[:-1])]
+        ring, place = cells[0], index[-1]
+        cells[:] = valid.select(written(ring, place, change(fetched(ring, place))), ring)
+        return
     ranges = [
         [int(i.data)] if i.is_constant else range(size)
         for i, size in zip(index, array.shape, strict=True)

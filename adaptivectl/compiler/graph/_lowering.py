@@ -74,6 +74,12 @@ class Lowering:
         """An array of new inputs with the shape and type of `like`."""
         return each(lambda _: self.graph.input(like.dtype, level), np.zeros(like.shape))
 
+    def rings(self, like: Any) -> np.ndarray:
+        """As `inputs`, for the cells of ring buffers, which lie along the last axis."""
+        rings = self.inputs(np.empty((*like.shape[:-1], 1), like.dtype), Level.STEP)
+        self.graph.rings.update(rings.flat)
+        return np.broadcast_to(rings, like.shape)
+
     def call(self, closed: Any, args: Sequence[np.ndarray]) -> list[np.ndarray]:
         """The results of a traced function. What they do not depend on is never looked at."""
         jaxpr, used = dce_jaxpr(closed.jaxpr, [True] * len(closed.jaxpr.outvars))
@@ -83,9 +89,14 @@ class Lowering:
     def _run(self, jaxpr: Any, args: Sequence[np.ndarray], consts: Any = None) -> list[np.ndarray]:
         consts = getattr(jaxpr, "consts", ()) if consts is None else consts
         jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
-        values = dict(zip(jaxpr.invars, args, strict=True))
-        for variable, value in zip(jaxpr.constvars, consts, strict=True):
-            values[variable] = constants(self.graph, value, variable.aval.dtype)
+        pairs = zip(consts, jaxpr.constvars, strict=True)
+        return self.run(jaxpr, args, [constants(self.graph, c, v.aval.dtype) for c, v in pairs])
+
+    def run(
+        self, jaxpr: Any, args: Sequence[np.ndarray], consts: Sequence[np.ndarray]
+    ) -> list[np.ndarray]:
+        """The results of an open jaxpr, whose constants are given as nodes too."""
+        values = dict(zip([*jaxpr.invars, *jaxpr.constvars], [*args, *consts], strict=True))
 
         def read(atom: Any) -> np.ndarray:
             if isinstance(atom, core.Literal):
@@ -194,8 +205,10 @@ class Lowering:
 
     def _subroutine(self, jaxpr: Any, args: list[np.ndarray]) -> list[np.ndarray]:
         """Values that hold still during a row are built in; only the others are passed."""
-        actual = [node for node in flat(args) if node.level == Level.STEP]
-        built_in = (n in self.graph.derivatives if n.level == Level.STEP else n for n in flat(args))
+        if any(node in self.graph.rings and node.op != "input" for node in flat(args)):
+            return self._run(jaxpr, args)
+        actual = list(filter(self._is_passed, flat(args)))
+        built_in = (n in self.graph.derivatives if self._is_passed(n) else n for n in flat(args))
         key = (id(jaxpr), *built_in)
         if key not in self._routines:
             self._routines[key] = self._define(jaxpr, args)
@@ -212,11 +225,14 @@ class Lowering:
         self.graph.derivatives.update(received[n] for n in received if n in self.graph.derivatives)
         return [each(lambda node: received.get(node, node), array) for array in results]
 
+    def _is_passed(self, node: Node) -> bool:
+        return node.level == Level.STEP and node not in self.graph.rings
+
     def _define(self, jaxpr: Any, args: list[np.ndarray]) -> Any:
         formal: list[Node] = []
 
         def parameter(node: Node) -> Node:
-            if node.level < Level.STEP:
+            if not self._is_passed(node):
                 return node
             formal.append(self.graph.input(node.dtype, Level.STEP))
             if node in self.graph.derivatives:
@@ -225,6 +241,8 @@ class Lowering:
 
         results = self._run(jaxpr, [each(parameter, array) for array in args])
         varying = dict.fromkeys(n for n in flat(results) if n.level == Level.STEP)
+        if not self.graph.rings.isdisjoint(varying):
+            return jaxpr, formal, results, None
         computed, read = needed(varying, Level.STEP)
         routine = Routine(tuple(n for n in read if n.level == Level.STEP), tuple(varying))
         # The jaxpr is kept so that its id stays its own.

@@ -179,6 +179,8 @@ class Graph:
         self.never_minus_zero: set[Node] = set()
         # The inputs that were declared to be derivatives, and the floats computed from them.
         self.derivatives: set[Node] = set()
+        # The nodes that stand for a whole ring buffer.
+        self.rings: set[Node] = set()
         # By its id, each array that was converted from truth values, with those values.
         self.masks: dict[int, tuple[np.ndarray, np.ndarray]] = {}
         # By its id, each literal array of truth values. XLA folds its conversion, so it is no mask.
@@ -228,6 +230,10 @@ class Graph:
             self.never_minus_zero.add(node)
         if dtype.kind == "f" and not self.derivatives.isdisjoint(args):
             self.derivatives.add(node)
+        if self.rings and not self.rings.isdisjoint(args):
+            if op not in ("select", "written", "same"):
+                raise Unsupported("arithmetic on a whole ring buffer")
+            self.rings.add(node)
         return node
 
     def _simplify(self, op: str, args: tuple[Node, ...], dtype: Any, data: Any) -> Node | None:

@@ -156,7 +156,11 @@ class Writer:
     def call_declared(self, name: str, returns: str, arguments: list[str]) -> str:
         types = ", ".join(a[: a.index(">") + 1] if a[0] == "<" else a.split()[0] for a in arguments)
         self.definitions[name] = f"declare {returns} @{name}({types})"
-        return self.emit(f"call {returns} @{name}({', '.join(arguments)})")
+        call = f"call {returns} @{name}({', '.join(arguments)})"
+        if returns != "void":
+            return self.emit(call)
+        self.lines.append(call)
+        return "poison"
 
     def _intrinsic(self, name: str, node: Node, arguments: list[str]) -> str:
         suffix = f"{self.overload}{'f' if node.dtype.kind == 'f' else 'i'}{bit_width(node.dtype)}"

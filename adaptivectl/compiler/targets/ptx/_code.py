@@ -55,7 +55,7 @@ class Code:
     """
 
     def __init__(self, program: Program) -> None:
-        self._program, self._cell_count = program, FIRST_FREE_CELL
+        self._program, self._cell_count = program, FIRST_FREE_CELL + program.ring_cells
         self._cell_bytes = program.cell_bytes
         self._held = {node: _Place("own", self._new_cells(1)) for node in program.first}
         self.arguments: dict[int, None] = {}
@@ -71,7 +71,7 @@ class Code:
         step.append(Write(program.done_next, _STATUS, None))
         start.append(Write(program.done_first, _STATUS, None))
         sections = {
-            "step": self._section("step", step, Level.STEP, held),
+            "step": self._section("step", step, Level.STEP, held) + self._puts(),
             "start": self._section("start", start, Level.ROW, columns),
             "result": self._section("result", result, Level.STEP, held),
         }
@@ -100,8 +100,24 @@ class Code:
         if len(nodes) > _MOST_NODES_AT_ONCE or any(node.op == "call" for node in nodes):
             self._in_segments(writer, writes, level, label)
         else:
-            Body(writer, self._program.shared, self._store).write(scheduled(writes, level))
+            self._write(writer, scheduled(writes, level))
         return "\n".join(writer.lines[begin:])
+
+    def _write(self, writer: ThreadWriter, parts: list[Segment]) -> None:
+        Body(writer, self._program.shared, self._store, self._ring_entry).write(parts)
+
+    def _puts(self) -> str:
+        writer, begin = self._writer, len(self._writer.lines)
+        if self._program.puts:
+            writer.values = {}
+            self._write(writer, [Segment(self._program.puts)])
+        return "".join(f"\n{line}" for line in writer.lines[begin:])
+
+    def _ring_entry(self, writer: ThreadWriter, ring: Node, index: Node) -> str:
+        first = _Place("own", FIRST_FREE_CELL + self._program.rings[ring])
+        wide = writer.emit(f"zext {writer.typed(index)} to i64")
+        offset = writer.emit(f"mul i64 {wide}, {self._cell_bytes * BLOCK_THREADS}")
+        return writer.at(self._address(writer, first, ring), offset)
 
     def _in_segments(
         self, caller: ThreadWriter, writes: list[Write], level: Level, owner: str
@@ -124,7 +140,7 @@ class Code:
                 caller.branch(caller.value(condition), f"{name}.{depth}", name)
             if work:
                 writer = self._new_writer()
-                Body(writer, self._program.shared, self._store).write([Segment(work)])
+                self._write(writer, [Segment(work)])
                 caller.lines.append(f"call void {self._define(writer, owner)}")
             if part.call:
                 where = (self._address(caller, _Place("own", c), part.call) for c in frames)

@@ -80,7 +80,7 @@ class _Open(NamedTuple):
 class Body:
     """Writes scheduled nodes into a function, in which `%shared` points at the shared cells.
 
-    `store` writes a node to a `Write`'s place.
+    `store` writes a node to a `Write`'s place, and `entry` gives the address of a ring's entry.
     """
 
     def __init__(
@@ -88,8 +88,9 @@ class Body:
         writer: ThreadWriter,
         shared: SharedCells,
         store: Callable[[ThreadWriter, Node, Any], None],
+        entry: Callable[[ThreadWriter, Node, Node], str],
     ) -> None:
-        self._writer, self._shared, self._store = writer, shared, store
+        self._writer, self._shared, self._store, self._entry = writer, shared, store, entry
         self._computed: set[Node] = set()
         self._updates: set[Node] = set()
 
@@ -147,6 +148,12 @@ class Body:
             self._store(writer, first, node.data.place)
         elif node.op == "copy":
             writer.values[node] = writer.value(first)
+        elif node.op == "fetch":
+            writer.values[node] = writer.load(self._entry(writer, node.data, first), node)
+        elif node.op == "put":
+            changing = self._open(first)
+            writer.store(node.args[2], self._entry(writer, node.data, node.args[1]))
+            self._close(changing)
         elif node.op == "lookup":
             table = writer.at(f"{GLOBAL} %shared", 8 * self._shared.table(node.data))
             place = writer.emit(f"getelementptr inbounds i64, {table}, {writer.typed(first)}")

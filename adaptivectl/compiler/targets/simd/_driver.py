@@ -7,6 +7,7 @@ Once the rows run out, the lanes still at work move down, and fewer vectors are 
 
 In a block, cell 0 holds the row's number plus one (zero for an empty lane), and cell 1 whether
 it is done. The row's own values come next. Results are written from cell `results_at` on.
+The live lanes' ring buffers are the first `ring_cells` of scratch.
 
 `run` returns early once it has used up `steps_left`, and another call goes on from there. The
 cell after that one is its count of fresh lanes.
@@ -155,6 +156,9 @@ keep:
 move_down:
   %gap = getelementptr $cell, ptr %live, i64 %busy
   call void @copy(ptr %gap, i64 $width, ptr %place, i64 $width, i64 $results_at)
+  %gap_rings = getelementptr $cell, ptr %scratch, i64 %busy
+  %own_rings = getelementptr $cell, ptr %scratch, i64 %lane
+  call void @copy(ptr %gap_rings, i64 $width, ptr %own_rings, i64 $width, i64 $ring_cells)
   store $cell 0, ptr %place
   br label %advance
 retire:
@@ -254,7 +258,14 @@ _MODES = {"x86_64": _X86_MODE, "aarch64": _ARM_MODE, "arm64": _ARM_MODE}
 
 
 def driver(
-    triple: str, *, cell: str, width: int, columns: int, results_at: int, results: int
+    triple: str,
+    *,
+    cell: str,
+    width: int,
+    columns: int,
+    results_at: int,
+    results: int,
+    ring_cells: int,
 ) -> str:
     processor = triple.partition("-")[0]
     if processor not in _MODES:
@@ -266,6 +277,7 @@ def driver(
         columns=columns,
         results_at=results_at,
         results=results,
+        ring_cells=ring_cells,
         block=(results_at + results) * width,
         first_free=FIRST_FREE_CELL,
         finished=FINISHED,

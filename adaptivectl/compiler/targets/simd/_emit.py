@@ -12,9 +12,9 @@ from typing import NamedTuple
 from ...graph._nodes import Level, Node, Routine, needed
 from .._allocation import allocate
 from .._instructions import METADATA
+from .._program import Program
 from .._schedule import Segment, Write
 from .._segments import segments
-from .._shared import SharedCells
 from ._vectors import VectorWriter
 
 _ARGUMENTS = "ptr %shared, ptr %block, ptr %scratch, i64 %lanes"
@@ -42,12 +42,12 @@ class Module:
     """One kernel's functions, and the cells that they agree on. `ordered` is `VectorWriter`'s."""
 
     def __init__(
-        self, shape: Shape, shared: SharedCells, block: Mapping[Node, int], *, ordered: bool
+        self, shape: Shape, program: Program, block: Mapping[Node, int], *, ordered: bool
     ) -> None:
         self.shape, self.ordered = shape, ordered
         self.places = {node: Place("block", cell) for node, cell in block.items()}
-        self.shared = shared
-        self.scratch_cells = 0
+        self.shared, self.rings = program.shared, program.rings
+        self.scratch_cells = program.ring_cells
         self.definitions: dict[str, str] = {}
         self._routines: dict[Routine, str] = {}
 
@@ -65,9 +65,12 @@ class Module:
             _Function(self, Level.STEP, _FRAMES).define(name, stores)
         return self._routines[routine]
 
-    def define(self, name: str, level: Level, stores: Mapping[int, Node]) -> None:
+    def define(
+        self, name: str, level: Level, stores: Mapping[int, Node], puts: Sequence[Node] = ()
+    ) -> None:
         """A function that fills cells of the block, and computes nodes of `level` and above."""
-        _Function(self, level).define(name, {Place("block", c): n for c, n in stores.items()})
+        places = {Place("block", cell): node for cell, node in stores.items()}
+        _Function(self, level).define(name, places, puts)
 
     def text(self) -> str:
         """All functions so far, and `prepare`, which works out the shared values they read.
@@ -92,7 +95,7 @@ class _Function:
         self._areas = {"shared": "%shared"}
         self._prepared: set[int] = set()
 
-    def define(self, name: str, stores: Mapping[Place, Node]) -> None:
+    def define(self, name: str, stores: Mapping[Place, Node], puts: Sequence[Node] = ()) -> None:
         occupants = {place: node for node, place in self._places.items() if node.op == "input"}
         writes = [Write(node, place, occupants.get(place)) for place, node in stores.items()]
         parts = segments(writes, self._level, self._module.shape.segment)
@@ -103,6 +106,8 @@ class _Function:
                 self._call(part.call, part.conditions, *layout.frames[part.call])
             else:
                 self._loop(part, layout.cells)
+        if puts:
+            self._loop(Segment(list(puts)), {})
         self._close(name)
 
     def _call(self, call: Node, conditions: Sequence[Node], parameters: int, results: int) -> None:
@@ -193,6 +198,9 @@ class _Function:
             writer.store(node.args[0], self._address(node.data.place))
         elif node.op == "copy":
             writer.values[node] = writer.value(node.args[0])
+        elif node.op in ("fetch", "put"):
+            ring = self._address(Place("scratch", module.rings[node.data]))
+            writer.use_ring(node, ring, module.shape.lanes)
         elif node.op == "lookup":
             first = module.shared.table(node.data)
             if self._level == Level.SHARED:

@@ -42,13 +42,13 @@ class Code:
         self.shape = _shape(target, program, len(held))
         ordered = len(graph.nodes) > _MOST_NODES_REORDERED
         block = cells | {occupied: _driver.ROW_CELL}
-        module = Module(self.shape, program.shared, block, ordered=ordered)
+        module = Module(self.shape, program, block, ordered=ordered)
 
         starts = {cells[node]: value for node, value in program.first.items()}
         module.define("start", Level.ROW, starts | {_driver.DONE_CELL: program.done_first})
         module.define("result", Level.STEP, dict(enumerate(program.results, results_at)))
         ended = program.done_next & ~occupied.eq(0)
-        module.define("step", Level.STEP, steps | {_driver.DONE_CELL: ended})
+        module.define("step", Level.STEP, steps | {_driver.DONE_CELL: ended}, program.puts)
 
         self.ir = module.text() + _driver.driver(
             target.triple,
@@ -57,6 +57,7 @@ class Code:
             columns=len(program.columns),
             results_at=results_at,
             results=results,
+            ring_cells=program.ring_cells,
         )
         self.work_cells = self.shape.lanes * (3 * (results_at + results) + module.scratch_cells)
 

@@ -45,6 +45,9 @@ class VectorWriter(Writer):
         return self.emit(f"zext i{count} {bits} to i64")
 
     def store(self, node: Node, address: str) -> None:
+        self.lines.append(f"store{self._volatile} {self._as_cells(node)}, {address}, align 4")
+
+    def _as_cells(self, node: Node) -> str:
         cells, value = self.vector(self.cell), self.value(node)
         integer = self.vector(f"i{bit_width(node.dtype)}")
         if node.dtype.kind == "f":
@@ -52,7 +55,7 @@ class VectorWriter(Writer):
         if integer != cells:
             widen = "sext" if node.dtype.kind == "b" else "zext"
             value = self.emit(f"{widen} {integer} {value} to {cells}")
-        self.lines.append(f"store{self._volatile} {cells} {value}, {address}, align 4")
+        return f"{cells} {value}"
 
     def load(self, address: str, dtype: Any) -> str:
         cells = self.emit(f"load{self._volatile} {self.vector(self.cell)}, {address}, align 4")
@@ -97,11 +100,30 @@ class VectorWriter(Writer):
             if self._cell_bits == 32:
                 index = f"{cells} " + self.emit(f"shl {index}, splat (i32 1)")
             return self._from_cells(self.call_declared(name, cells, [low, index, high]), node.dtype)
-        places = self.emit(f"getelementptr i64, {table}, {index}")
-        everywhere = f"{self.vector('i1')} splat (i1 1)"
-        arguments = [f"{self.vector('ptr')} {places}", "i32 8", everywhere, f"{cells} poison"]
+        return self._gathered(self.emit(f"getelementptr i64, {table}, {index}"), node.dtype)
+
+    def _gathered(self, places: str, dtype: Any) -> str:
+        cells, everywhere = self.vector(self.cell), f"{self.vector('i1')} splat (i1 1)"
+        arguments = [f"{self.vector('ptr')} {places}", "i32 4", everywhere, f"{cells} poison"]
         name = f"llvm.masked.gather.v{self.width}{self.cell}.v{self.width}p0"
-        return self._from_cells(self.call_declared(name, cells, arguments), node.dtype)
+        return self._from_cells(self.call_declared(name, cells, arguments), dtype)
+
+    def use_ring(self, node: Node, ring: str, lanes: int) -> None:
+        """Fetch from or put to each lane's own place in a ring, whose entries are `lanes` apart."""
+        index, whole = node.args[node.op == "put"], self.vector("i32")
+        own = ", ".join(f"i32 {lane}" for lane in range(self.width))
+        entry = self.emit(f"mul {self.typed(index)}, splat (i32 {lanes})")
+        offsets = self.emit(f"add {whole} {entry}, <{own}>")
+        places = self.emit(f"getelementptr {self.cell}, {ring}, {whole} {offsets}")
+        if node.op == "fetch":
+            self.values[node] = self._gathered(places, node.dtype)
+            return
+        when, _, value = node.args
+        name = f"llvm.masked.scatter.v{self.width}{self.cell}.v{self.width}p0"
+        pointers = f"{self.vector('ptr')} {places}"
+        self.call_declared(
+            name, "void", [self._as_cells(value), pointers, "i32 4", self.typed(when)]
+        )
 
     def rare_function(self, node: Node) -> str:
         """One that calls the scalar function lane by lane."""
