@@ -7,9 +7,10 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from .._errors import InputError, positive_number
-from ..loop import Action, Controller, Real, Waveform, check_shape
+from ..loop import Action, Controller, Real, Waveform
+from ..loop._update import mean_growth
 from ..plants._python_control import realised
-from ..plants._state_space import input_matrix, output_matrix, square_matrix
+from ..plants._state_space import direct_matrix, input_matrix, output_matrix, square_matrix
 from ._state_feedback import deviation
 
 
@@ -32,9 +33,7 @@ class Linear(Controller):
         a = square_matrix("Linear's a", self.a)
         b = input_matrix("Linear's b", self.b, len(a))
         c = output_matrix("Linear's c", self.c, len(a))
-        shape = len(c), b.shape[1]
-        d = jnp.atleast_2d(self.d) if self.d.ndim else self.d * jnp.eye(*shape)
-        check_shape("Linear's d", d, shape, why="(rows of c, columns of b)")
+        d = direct_matrix("Linear's d", self.d, (len(c), b.shape[1]))
         for field, matrix in zip("abcd", (a, b, c, d), strict=True):
             object.__setattr__(self, field, matrix)
         if self.fixed_sample_time is not None:
@@ -57,6 +56,14 @@ class Linear(Controller):
     def law(self, t: Array, x: Array, state: dict[str, Array], r: Waveform) -> Action:
         z, error = state["z"], -deviation(t, x, r)[: self.b.shape[1]]
         rate = self.a @ z + self.b @ error
-        if self.fixed_sample_time is not None:  # so that the default Euler step is the update
+        if self.fixed_sample_time is not None:  # the mean rate over a sample
             rate = (rate - z) / self.fixed_sample_time
         return Action(self.c @ z + self.d @ error, {"z": rate})
+
+    def next_state(
+        self, t: Array, x: Array, state: dict[str, Array], r: Waveform, sample_time: Array
+    ) -> dict[str, Array]:
+        rate = self.act(t, x, state, r).rate["z"]
+        if self.fixed_sample_time is None:  # as the default does, but for any number of states
+            rate = mean_growth(sample_time * self.a) @ rate
+        return {"z": state["z"] + sample_time * rate}

@@ -1,14 +1,16 @@
 """Proportional, integral and derivative control."""
 
 import dataclasses
-from typing import Literal, Self
+import functools
+from typing import Any, Literal, Self
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from .._errors import InputError, unknown
 from ..loop import Action, Controller, Positive, Real, Waveform, check_shape, is_traced, wrapped
+from ..loop._hardware import check_order
 from ._state_feedback import deviation
 
 # How many times faster than the law's own zeros the derivative's filter is.
@@ -22,15 +24,16 @@ class PID(Controller):
     Astrom and Murray, "Feedback Systems".
 
         e = r - y       v = kp e + I + kd s / (filter_time s + 1) (-y)
-        u = clip(v, -limit, limit)       I' = ki e + (u - v) / tracking_time
+        u = clip(v, minimum, maximum)    I' = ki e + (u - v) / tracking_time
 
     y is the plant's first output. Gains given as lists make one PID for each leading output.
 
     **Arguments:**
 
     - `kp`, `ki`, `kd`: the gains. A term that is left out has no state.
-    - `limit`: the bound on the command. Anti-windup knows of this bound alone, so set it to the
-      hardware's saturation.
+    - `minimum`, `maximum`: bounds on the command, which anti-windup knows of. The hardware's
+      bounds of those names are added to them.
+    - `limit`: a bound on both sides. Set it to the hardware's `saturation`, if that is given.
     - `tracking_time`: how fast the integral unwinds. By default kp / ki, or the filter's time if
       that is longer.
     - `filter_time`: the derivative filter's time constant. By default a hundredth of kd / kp, or
@@ -47,14 +50,26 @@ class PID(Controller):
     tracking_time: Positive | None = None
     filter_time: Positive | None = None
     derivative_on: Literal["output", "error"] = "output"
+    minimum: Real | None = None
+    maximum: Real | None = None
 
     def __check_init__(self) -> None:
         if self.derivative_on not in ("output", "error"):
             raise unknown("derivative_on", self.derivative_on, ("output", "error"))
-        for name in ("kp", "ki", "kd", "limit", "tracking_time", "filter_time"):
+        for name in (
+            "kp",
+            "ki",
+            "kd",
+            "limit",
+            "tracking_time",
+            "filter_time",
+            "minimum",
+            "maximum",
+        ):
             if (value := getattr(self, name)) is not None:
                 why = "one number, or one for each loop"
                 check_shape(f"PID's {name}", value, (), (self._loops,), why=why)
+        check_order("PID", self.minimum, self.maximum)
         gains = self.kp, 0 if self.ki is None else self.ki, 0 if self.kd is None else self.kd
         if self.filter_time is None and not is_traced(gains):
             kp, ki, kd = map(np.asarray, gains)
@@ -106,11 +121,16 @@ class PID(Controller):
             lag = jnp.where(self._lag == 0, self._idle_lag, self._lag)
             rate["filter"] = wrapped(differentiated - state["filter"], r) / lag
             wanted = wanted + self.kd * rate["filter"]
-        u = wanted if self.limit is None else jnp.clip(wanted, -self.limit, self.limit)
+        low = _tightest(jnp.maximum, self.minimum, None if self.limit is None else -self.limit)
+        high = _tightest(jnp.minimum, self.maximum, self.limit)
+        sizes = [abs(bound) for bound in (low, high) if bound is not None]
+        u = jnp.clip(wanted, low, high) if sizes else wanted
         if self.ki is not None:
             rate["integral"] = self.ki * error
-            if self.limit is not None:
-                leeway = _LEEWAY * self.limit
+            if sizes:
+                # A lone bound of zero has no size, so there a lone integral stops dead.
+                leeway = _LEEWAY * _tightest(jnp.maximum, *sizes)
+                leeway = jnp.where(leeway > 0, leeway, jnp.where(u == wanted, 1, abs(u - wanted)))
                 rate["integral"] += self._unwinding(jnp.abs(self.ki), error / leeway) * (u - wanted)
         return Action(u, rate)
 
@@ -121,6 +141,24 @@ class PID(Controller):
         gain = jnp.maximum(jnp.abs(self.kp), ki * self._lag)
         return ki * jnp.where(gain > 0, 1 / jnp.where(gain > 0, gain, 1), abs(error_per_leeway))
 
+    def limited(self, minimum: Array | None, maximum: Array | None) -> Self:
+        low = _tightest(jnp.maximum, self.minimum, minimum)
+        high = _tightest(jnp.minimum, self.maximum, maximum)
+        return dataclasses.replace(self, minimum=low, maximum=high)
+
+    def holding(self, state: dict[str, Array], u: Array) -> dict[str, Array]:
+        return state if self.ki is None else state | {"integral": u}
+
+    def next_state(
+        self, t: Array, x: Array, state: PyTree, r: Waveform, sample_time: Array
+    ) -> PyTree:
+        return self.euler_step(t, x, state, r, sample_time)
+
     def sampled(self, sample_time: Array) -> Self:
         # Forward Euler with a time constant one sample longer is the backward difference.
         return dataclasses.replace(self, filter_time=self._lag + sample_time)
+
+
+def _tightest(pick: Any, *bounds: Array | None) -> Any:
+    given = [bound for bound in bounds if bound is not None]
+    return functools.reduce(pick, given) if given else None

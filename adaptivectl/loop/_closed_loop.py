@@ -1,12 +1,14 @@
 """A plant and a controller, joined."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import fields, replace
 from typing import Any, Self
 
 import equinox as eqx
 import jax
+import numpy as np
 from jaxtyping import Array
 
 from .._errors import InputError
@@ -18,6 +20,7 @@ from ._parameters import parameter, parameter_paths, replaced, with_field
 from ._part import Part, Real, check_shape, describe
 from ._plant import Plant
 from ._snapshot import Snapshot, named_parts
+from ._trim import Trim
 from .revisions._revision import snapshot_shapes
 from .waveforms import Waveform, as_waveform
 
@@ -36,6 +39,8 @@ class ClosedLoop(Part):
       and the controller is not told of it.
     - `disturbance`: added to the plant's input, after the actuator.
     - `hardware`: sampling, delay, sensors and actuators.
+    - `trim`: an operating point from `ac.trim`, in which the whole loop starts. With no
+      `reference` or `target`, the reference is that point's outputs.
     """
 
     plant: Plant
@@ -44,6 +49,7 @@ class ClosedLoop(Part):
     target: Real | None = None
     disturbance: Waveform | None = eqx.field(default=None, converter=as_waveform)
     hardware: Hardware = eqx.field(default=None, converter=lambda given: given or Hardware())
+    trim: Trim | None = None
 
     def __check_init__(self) -> None:
         for name, kind in (("plant", Plant), ("controller", Controller), ("hardware", Hardware)):
@@ -53,12 +59,42 @@ class ClosedLoop(Part):
                 if type(part).__module__.startswith("control."):
                     wrapper = "plants.StateSpace" if kind is Plant else "controllers.Linear"
                     hint = f"Use ac.{wrapper}.from_control(system)."
+                    if hasattr(part, "updfcn") and not hasattr(part, "A"):
+                        hint = nlsys_advice(part)
                 raise InputError(f"{name} is {part!r}, not an instance of {kind.__name__}. {hint}")
         for period in self.fixed_sample_times:
             if self.hardware.sample_time is None:
                 object.__setattr__(self, "hardware", replace(self.hardware, sample_time=period))
         self._check_sample_time()
+        self._check_trim()
+        if self.trim is not None and self.reference is None and self.target is None:
+            object.__setattr__(self, "reference", as_waveform(self.trim.y))
         self.shapes()
+        self._check_not_algebraic()
+
+    def _check_trim(self) -> None:
+        plant, trim = self.plant, self.trim
+        if trim is None:
+            return
+        names = (*plant.state_names, *plant.input_names, *plant.output_names)
+        if not isinstance(trim, Trim) or trim.names != names:
+            raise InputError(f"trim is {trim!r}. Give what ac.trim returns for this plant.")
+        self._check_settings()
+        reached = self.hardware.demand(self.hardware.command_for(trim.u))
+        if not is_traced(reached) and not np.allclose(reached, trim.u, rtol=1e-9, atol=0):
+            raise InputError(
+                f"The trim needs the input {trim.u.tolist()}, but the hardware's limits allow only "
+                f"{reached.tolist()}. Widen them, or trim at another point."
+            )
+
+    def _check_not_algebraic(self) -> None:
+        if self.plant.has_feedthrough and Dynamics(self, Dynamics.default_start(self)).is_algebraic:
+            raise InputError(
+                f"This is an algebraic loop: {type(self.plant).__name__}'s outputs depend directly "
+                f"on its input, and {type(self.controller).__name__}'s command directly on those "
+                "outputs. Give Hardware a lag, a delay or, for a continuous plant, a sample_time; "
+                "or filter the measurement in the law."
+            )
 
     @property
     def fixed_sample_times(self) -> list[float]:
@@ -117,6 +153,8 @@ class ClosedLoop(Part):
         loop._check_sample_time()
         if len(jax.tree.leaves(loop)) > len(jax.tree.leaves(self)):  # an optional number was set
             loop._check_settings()
+        if not is_traced(loop):
+            loop._check_not_algebraic()
         return loop
 
     def __repr__(self) -> str:
@@ -134,6 +172,30 @@ class ClosedLoop(Part):
     def reserving(self, delay: Any, sample_time: Any) -> Self:
         """A copy whose hardware can hold the commands in transit for these two numbers."""
         return with_field(self, "hardware", self.hardware.reserving(delay, sample_time))
+
+
+def nlsys_advice(system: Any) -> str:
+    """The plant that stands for a nonlinear system of python-control's, as code."""
+    states, inputs, outputs = (
+        tuple(re.sub(r"\[(\d+)\]", lambda found: str(int(found[1]) + 1), label) for label in labels)
+        for labels in (system.state_labels, system.input_labels, system.output_labels)
+    )
+    lines = [
+        "class MyPlant(ac.Plant):",
+        f"    state_names, input_names = {states!r}, {inputs!r}",
+        f"    output_names = {outputs!r}",
+        "    def dynamics(self, t, x, u): return updfcn(t, x, u, params)",
+        "    def outputs(self, t, x, u): return outfcn(t, x, u, params)",
+    ]
+    return "\n".join(
+        [
+            "Its functions cannot be compiled until they use jax.numpy in place of NumPy. Then, "
+            "with updfcn giving a rate in continuous time, the plant is:\n",
+            *(lines if system.outfcn else lines[:2] + lines[3:4]),
+            "\nMake a parameter a field, as in `mass: float = 1.0`, to sweep or tune it. For a "
+            "law, subclass ac.Controller.",
+        ]
+    )
 
 
 def _as_call(record: Any) -> str:

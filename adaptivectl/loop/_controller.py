@@ -2,15 +2,17 @@
 
 import abc
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, PyTree
 
 from .._errors import InputError
 from ._part import Part, check_shape
 from ._resets import Reset
+from ._update import mean_rate
 from .waveforms import Waveform
 
 
@@ -24,6 +26,17 @@ class Action(NamedTuple):
     u: Array
     rate: PyTree = None
     signals: Mapping[str, Array] = {}
+
+
+class Task(NamedTuple):
+    """Work that a sampled law does at a slower rate.
+
+    **Attributes:** `every`, the number of samples from one run to the next; `to`, the new state,
+    or a dictionary of those of its parts that change.
+    """
+
+    every: Any
+    to: PyTree
 
 
 class Controller(Part):
@@ -55,6 +68,26 @@ class Controller(Part):
     ) -> Action | Array:
         """The command and the rate of the state. A law with no state may return just `u`."""
 
+    def tasks(
+        self, t: Array, x: Float[Array, " outputs"], state: PyTree, r: Waveform
+    ) -> Sequence[Task]:
+        """What runs less often than each sample. Those that are due run in turn, before `law`, and
+        each sees the state that the last one left. All run at the first sample.
+        """
+        return ()
+
+    def limited(self, minimum: Array | None, maximum: Array | None) -> "Controller":
+        """This law for an actuator with these limits, if it has a use for them, as anti-windup
+        does. Either may be None. By default, itself.
+        """
+        return self
+
+    def holding(self, state: PyTree, u: Float[Array, " inputs"]) -> PyTree:
+        """A first guess at the state that rests and gives the command `u`, for a loop that starts
+        in trim. By default, `state`.
+        """
+        return state
+
     def sampled(self, sample_time: Array) -> "Controller":
         """This law as a processor runs it, if that needs other numbers. By default, itself."""
         return self
@@ -62,7 +95,25 @@ class Controller(Part):
     def next_state(
         self, t: Array, x: Float[Array, " outputs"], state: PyTree, r: Waveform, sample_time: Array
     ) -> PyTree:
-        """The state one sample later, on sampled hardware. By default, forward Euler."""
+        """The state one sample later, on sampled hardware.
+
+        By default, whatever is linear in the state with constant coefficients, as a filter is, is
+        stepped exactly for a held input. The rest takes a forward Euler step.
+        """
+        flat, unravel = ravel_pytree(state)
+        if not flat.size:
+            return state
+
+        def rate(flat: Array, inputs: tuple[Array, Array], parts: Any) -> Array:
+            law, r = parts
+            return ravel_pytree(law.act(*inputs, unravel(flat), r).rate)[0]
+
+        return unravel(flat + sample_time * mean_rate(rate, flat, (t, x), (self, r), sample_time))
+
+    def euler_step(
+        self, t: Array, x: Float[Array, " outputs"], state: PyTree, r: Waveform, sample_time: Array
+    ) -> PyTree:
+        """The state after a forward Euler step, which `next_state` may return."""
         rate = self.act(t, x, state, r).rate
         return jax.tree.map(lambda value, slope: value + sample_time * slope, state, rate)
 

@@ -1,67 +1,39 @@
 """The equations of a closed loop, continuous or sampled."""
 
+import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
+from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PyTree
 
 from .._errors import InputError
-from ..engine import choose, is_affine
-from ._angles import short_way, with_angles
-from ._controller import Action, as_state, shaped_like
-from ._part import check_shape
+from ..engine import Passed, greater, is_affine
+from ._circuit import Circuit
+from ._circuit import _vector as _vector
+from ._continuous import Continuous
+from ._controller import Action, Controller, shaped_like
+from ._delay_line import FRACTIONS
+from ._noise import Path, fastest_rate, noises_in
+from ._processor import Memory, Processor
 from ._resets import checked_resets
+from ._sampling import Arrival, Sample, Sampling, nudged
 from ._snapshot import Names, Snapshot
+from ._state import Held as Held
+from ._state import State as State
+from ._state import noise_levels
 from ._wiring import Wiring
-from .waveforms import Waveform, earliest, first_after
-
-
-class _NoReference(Waveform):
-    given = False
-
-    def at(self, t: Array) -> Array:
-        return jnp.zeros_like(t)
-
-
-class State(NamedTuple):
-    """What changes continuously. A sampled controller's state is in `Held` instead."""
-
-    x: Array
-    controller: PyTree
-    actuator: Array | None
-
-
-class _Sampled(NamedTuple):
-    """What the processor holds after a sample. `queue` has its commands, newest first."""
-
-    number: Array
-    state: PyTree
-    next_state: PyTree
-    signals: dict[str, Array]
-    queue: Array
-
-
-class _Arrived(NamedTuple):
-    """The last command to reach the actuator, when it did, and where the actuator then stood."""
-
-    number: Array
-    command: Array
-    time: Array
-    origin: Array
-
-
-class Held(NamedTuple):
-    """What a sampled loop holds between samples."""
-
-    sampled: _Sampled
-    arrived: _Arrived
+from .waveforms import DRAWS_PER_TIME_CONSTANT, earliest
 
 
 class Dynamics(NamedTuple):
-    """A loop's equations for the run from `start`. `revision` keeps out stale traces."""
+    """A loop's equations for the run from `start`. `revision` keeps out stale traces.
+
+    Where `held` is None, the law runs continuously, with no dead time and no noise.
+    """
 
     loop: Wiring
     start: Array
@@ -69,38 +41,92 @@ class Dynamics(NamedTuple):
 
     @staticmethod
     def default_start(loop: Wiring) -> Array:
-        return _vector(loop.plant, "default_start", loop.plant.default_start(), "state")
+        return Circuit(loop).default_start()
 
     @property
     def is_sampled(self) -> bool:
         return self.loop.hardware.sample_time is not None
 
     @property
+    def is_noisy(self) -> bool:
+        hardware = self.loop.hardware
+        sensed = hardware.noise is not None or hardware.quantisation is not None
+        return sensed or bool(noises_in(self.loop))
+
+    @property
+    def holds(self) -> bool:
+        """Whether `initial` gives a `Held`."""
+        return self.is_sampled or bool(self.recorded_fractions or noises_in(self.loop))
+
+    @property
     def is_linear(self) -> bool:
         """Whether the rates, with the law run continuously, are affine in the state."""
         return bool(eqx.filter_eval_shape(_is_linear, self))
 
+    @property
+    def is_algebraic(self) -> bool:
+        """Whether some input of the plant depends on itself at the same instant."""
+        circuit = self._circuit()
+        if not circuit.closes_at_once or (self.is_sampled and not circuit.is_discrete):
+            return False
+        state = State(self.start, self.initial_controller_state(), None)
+        return self._continuous.feeds_back_at_once(state)
+
+    @property
+    def quiet(self) -> Wiring:
+        """The loop, with each noise at its mean."""
+        return self._circuit().loop
+
+    @property
+    def processor(self) -> Processor:
+        """The law as it runs."""
+        return self._circuit().processor
+
+    def _circuit(self, held: Held | None = None) -> Circuit:
+        return Circuit(self.loop, self.revision).under(noise_levels(held))
+
+    @property
+    def _continuous(self) -> Continuous:
+        return Continuous(self._circuit(), self.start)
+
     def initial_controller_state(self) -> PyTree:
         if self.loop.controller is None:
             return None
-        t = jnp.zeros_like(self.start, shape=())
-        seen = self._sensed(t, self.start, t)
-        return as_state(self.loop.controller.initial_state(t, seen, self._reference))
+        circuit, t = self._circuit(), jnp.zeros_like(self.start, shape=())
+        outputs = circuit.outputs(t, self.start, circuit.first_input(t))
+        return circuit.processor.initial_state(t, self.loop.hardware.sense(outputs, self.start, t))
 
-    def initial(self, controller_state: PyTree = None) -> tuple[State, Held | None]:
-        """The state at time 0. A sampled loop has yet to take its first sample."""
+    def initial(self, controller_state: PyTree = None, t1: Any = 1.0) -> tuple[State, Held | None]:
+        """The state at time 0 of a run to `t1`. A sampled loop has yet to take its first sample."""
         if controller_state is None:
             controller_state = self.initial_controller_state()
-        zero = jnp.zeros_like(self.start, shape=())
-        idle = jnp.zeros_like(self.start, shape=len(self.loop.plant.input_names))
-        actuator = None if self.loop.hardware.lag is None else idle
+        hardware, circuit = self.loop.hardware, self._circuit()
+        t = jnp.zeros_like(self.start, shape=())
+        idle = circuit.idle(t)
+        actuator = None if hardware.lag is None else hardware.demand(idle)
+        state = State(self.start, None if self.is_sampled else controller_state, actuator)
+        if not self.holds:
+            return state, None
+        pace = functools.cache(lambda: self._pace(state))
+        noise = [Path.start(each, t + t1, pace) for each in noises_in(self.loop)]
+        held = Held(None, (None, None), noise)
         if not self.is_sampled:
-            return State(self.start, controller_state, actuator), None
-        length = 1 if self.loop.hardware.delay is None else self.loop.hardware.queue
-        blank = _Sampled(zero, controller_state, controller_state, {}, jnp.tile(idle, (length, 1)))
-        shapes = jax.eval_shape(self._sample, zero, self.start, blank).signals
-        blank = blank._replace(signals=jax.tree.map(jnp.zeros_like, shapes))
-        return State(self.start, None, actuator), Held(blank, _Arrived(zero, idle, zero, idle))
+            lines = self._continuous.first_lines(t, state, noise_levels(held))
+            return state, held._replace(lines=lines)
+        outputs = circuit.outputs(t, self.start, circuit.first_input(t))
+        memory = circuit.processor.start(controller_state)
+        shapes = eqx.filter_eval_shape(_sample, circuit, self.start, t, t, outputs, memory).signals
+        blank = Sample(idle, controller_state, jax.tree.map(jnp.zeros_like, shapes), memory)
+        return state, held._replace(sampling=Sampling.start(hardware, blank, outputs))
+
+    def _pace(self, state: State) -> Array:
+        """The fastest rate in the loop at its start."""
+        t, (y, unravel) = jnp.zeros_like(self.start, shape=()), ravel_pytree(state)
+        if not self.is_sampled:
+            return fastest_rate(lambda y: ravel_pytree(self.field(t, unravel(y), None))[0], y)
+        circuit = self._circuit()
+        own = fastest_rate(lambda x: circuit.rate(t, x, circuit.first_input(t)), self.start)
+        return greater(own, 1 / (DRAWS_PER_TIME_CONSTANT * self.loop.hardware.sample_time))
 
     def field(self, t: Array, state: State, held: Held | None) -> State:
         """The rate of the state."""
@@ -111,54 +137,48 @@ class Dynamics(NamedTuple):
 
     def evaluate(self, t: Array, state: State, held: Held | None) -> tuple[State, Snapshot]:
         """The rate of the state, and everything that can be seen."""
-        plant, hardware = self.loop.plant, self.loop.hardware
-        if held is None:
+        circuit = self._circuit(held)
+        plant, hardware = circuit.loop.plant, circuit.loop.hardware
+        if held is None or held.sampling is None:
             controller_state = state.controller
-            action = self._act(
-                self.loop.controller, t, self._sensed(t, state.x, None), controller_state
-            )
-            demand = position = hardware.demand(action.u)
+            _, action, arrived, _ = self._continuous.signals(t, state, held)
+            position = demand = hardware.demand(arrived)
         else:
-            controller_state = held.sampled.state
-            action = Action(held.sampled.queue[0], None, held.sampled.signals)
-            demand, position = (
-                hardware.demand(held.arrived.command),
-                self._position(t, held.arrived),
-            )
+            last, arrival = held.sampling.last, held.sampling.arrived
+            controller_state, action = last.state, Action(last.command, None, last.signals)
+            demand, position = hardware.demand(arrival.command), arrival.position(hardware, t)
         slew = None
         if state.actuator is not None:
             position, slew = state.actuator, hardware.lag_rate(demand, state.actuator)
-        u = total = hardware.deliver(t, position)
+        u = hardware.deliver(t, position)
+        total = circuit.disturbed(t, u)
 
-        outputs = self._outputs(t, state.x)
-        signals = {"error": self._error(t, state.x, outputs, controller_state), "command": action.u}
-        if self.loop.reference is not None:
-            signals["reference"] = self.loop.reference(t)
-        if self.loop.disturbance is not None:
-            push = signals["disturbance"] = self.loop.disturbance(t)
-            check_shape(
-                "disturbance", push, u.shape, why="one number for each of the plant's inputs"
-            )
-            total = u + push
+        outputs = circuit.outputs(t, state.x, total)
+        error = circuit.error(t, state.x, outputs, controller_state)
+        signals = {"error": error, "command": action.u}
+        for name in ("reference", "disturbance"):
+            if (waveform := getattr(circuit.loop, name)) is not None:
+                signals[name] = waveform(t)
         signals |= {k: jnp.asarray(v, float) for k, v in plant.signals(t, state.x, total).items()}
         if clashes := set(action.signals) & {"error", "command", "state", "input", "output"}:
             raise InputError(f"The signal name {min(clashes)!r} is taken. Give yours another.")
-        rate = _vector(plant, "dynamics", plant.dynamics(t, state.x, total), "state")
         names = Names(*map(tuple, (plant.state_names, plant.input_names, plant.output_names)))
         seen = Snapshot(
             t, state.x, u, outputs, controller_state, {**signals, **action.signals}, names
         )
-        return State(rate, action.rate, slew), seen
+        return State(circuit.rate(t, state.x, total), action.rate, slew), seen
 
     def resets(self, t: Array, state: State, held: Held | None) -> list[tuple[Array, State]]:
         """Each reset's level, and the state after it. A sampled law's wait for its samples."""
-        plant, law = self.loop.plant, self.loop.controller
+        circuit = self._circuit(held)
+        plant, law = circuit.loop.plant, circuit.loop.controller
         found = [
             (when, state._replace(x=_vector(plant, "resets", to, "state")))
             for when, to in checked_resets(plant, plant.resets(t, state.x))
         ]
-        if law is not None and not self.is_sampled:
-            own = law.resets(t, self._sensed(t, state.x, None), state.controller, self._reference)
+        if law is not None and not self.is_sampled and type(law).resets is not Controller.resets:
+            seen = self._continuous.signals(t, state, held).seen
+            own = law.resets(t, seen, state.controller, circuit.reference)
             label = f"A `to` from {type(law).__name__}.resets"
             found += [
                 (when, state._replace(controller=shaped_like(label, to, state.controller)))
@@ -167,102 +187,73 @@ class Dynamics(NamedTuple):
         return found
 
     def next_break(self, t: Array, held: Held | None) -> Array | None:
-        """The first sample, arrival or jump after `t`. None if this loop never has any."""
-        hardware = self.loop.hardware
-        parts = jax.tree.leaves(self.loop, is_leaf=lambda part: isinstance(part, Waveform))
-        times = [part.next_jump(t) for part in parts if isinstance(part, Waveform)]
-        if hardware.effectiveness is not None:
-            times.append(first_after(t, hardware.fault_time))
-        if held is not None:
-            due = held.sampled.number * self._period
-            if hardware.delay is not None:
-                arrival = self._arrival_time(held.arrived)
-                due = jnp.where(_nudged(arrival) < due, arrival, due)
-            if (jump := earliest(times)) is not None:
-                # Within rounding of each other, one step ends on both.
-                return jnp.where(jump <= _nudged(due), jump, due)
-            return due
-        return earliest(times)
+        """The first sample, arrival, draw or jump after `t`. None if this loop never has any."""
+        jump = Circuit(self.loop).next_jump(t)
+        if held is None:
+            return jump
+        lines = zip(held.lines, self._continuous.delays, strict=True)
+        due: Any = earliest(
+            [
+                *map(Path.next_draw, held.noise, noises_in(self.loop)),
+                *(line and line.next_break(delay) for line, delay in lines),
+                held.sampling and held.sampling.next_break(self.loop.hardware),
+            ]
+        )
+        # Within rounding of each other, one step ends on both.
+        return due if jump is None else jnp.where(jump <= nudged(due), jump, due)
 
     def tick(self, t: Array, state: State, held: Held) -> Held:
-        """Take the sample and the arrival that are due at `t`, if any."""
-        hardware, now = self.loop.hardware, _nudged(t)
-        due = now >= held.sampled.number * self._period
-        sampled = choose(due, self._sample(now, state.x, held.sampled), held.sampled)
-        command = sampled.queue[0]
-        if hardware.delay is not None:
-            arrival = self._arrival_time(held.arrived)
-            due = (now >= arrival) & (held.arrived.number < sampled.number)
-            age = (sampled.number - 1 - held.arrived.number).astype(jnp.int32)
-            command = sampled.queue.at[age].get(mode="fill", wrap_negative_indices=False)
-        arrived = _Arrived(held.arrived.number + 1, command, t, self._position(t, held.arrived))
-        return Held(sampled, choose(due, arrived, held.arrived))
+        """Take the sample, the arrival and the draws that are due at `t`, if any."""
+        hardware, now, sampling = self.loop.hardware, nudged(t), held.sampling
+        paths = zip(held.noise, noises_in(self.loop), strict=True)
+        lines = zip(held.lines, self._continuous.delays, strict=True)
+        before, after = (line and line.at(now, delay) for line, delay in lines)
+        held = Held(sampling, (before, after), [path.at(noise, now) for path, noise in paths])
+        if sampling is None:
+            return held
+        circuit = self._circuit(held)
 
-    @property
-    def _period(self) -> Any:
-        return self.loop.hardware.sample_time
+        def measure(arrival: Arrival) -> Array:
+            position = arrival.position(hardware, t) if state.actuator is None else state.actuator
+            return circuit.outputs(now, state.x, circuit.acting(now, position))
 
-    @property
-    def _reference(self) -> Waveform:
-        plant = self.loop.plant
-        angles = tuple(name in plant.angles for name in plant.output_names)
-        return with_angles(self.loop.reference or _NoReference(), angles)
-
-    def _outputs(self, t: Array, x: Array) -> Array:
-        return _vector(self.loop.plant, "outputs", self.loop.plant.outputs(t, x), "output")
-
-    def _sensed(self, t: Array, x: Array, sample: Array | None) -> Array:
-        return self.loop.hardware.sense(self._outputs(t, x), self.start, sample)
-
-    def _act(self, controller: Any, t: Array, seen: Array, controller_state: PyTree) -> Action:
-        inputs = (len(self.loop.plant.input_names),)
-        if controller is None:
-            return Action(jnp.zeros_like(seen, shape=inputs))
-        action = controller.act(t, seen, controller_state, self._reference)
-        label = f"The command from {type(controller).__name__}"
-        check_shape(label, action.u, inputs, why="one number for each of the plant's inputs")
-        return action
-
-    def _sample(self, t: Array, x: Array, last: _Sampled) -> _Sampled:
-        controller, state = self.loop.controller, last.next_state
-        seen = self._sensed(t, x, last.number)
-        controller = controller and controller.sampled(self._period)
-        action, following = self._act(controller, t, seen, state), None
-        if controller is not None:
-            following = controller.next_state(t, seen, state, self._reference, self._period)
-            following = shaped_like(f"{type(controller).__name__}.next_state", following, state)
-        queue = jnp.concatenate([action.u[None], last.queue[:-1]])
-        return _Sampled(
-            last.number + 1, state, following, {"measured": seen, **action.signals}, queue
-        )
-
-    def _arrival_time(self, last: _Arrived) -> Array:
-        return last.number * self._period + self.loop.hardware.delay
-
-    def _position(self, t: Array, last: _Arrived) -> Array:
-        hardware = self.loop.hardware
-        demand = hardware.demand(last.command)
-        if hardware.rate_limit is None or hardware.lag is not None:
-            return demand
-        return hardware.ramp(demand, last.origin, t - last.time)
-
-    def _error(self, t: Array, x: Array, outputs: Array, controller_state: PyTree) -> Array:
-        loop, plant = self.loop, self.loop.plant
-        if loop.controller is not None:
-            own = loop.controller.tracking_error(t, outputs, controller_state, self._reference)
-            if own is not None:
-                return jnp.atleast_1d(own)
-        if loop.reference is None:
-            error, names = x if loop.target is None else x - loop.target, plant.state_names
-        else:
-            wanted = loop.reference(t)
-            if wanted.ndim > 1 or wanted.size > outputs.size:
-                raise InputError(
-                    f"reference has shape {wanted.shape}. Give at most {outputs.size} numbers, "
-                    f"for the leading ones of {plant.output_names}."
+        def compute(outputs: Array) -> Sample:
+            def respond(u: Array | None) -> tuple[Sample, Array]:
+                own = outputs if u is None else circuit.outputs(now, state.x, u)
+                sample = _sample(
+                    circuit, self.start, now, sampling.total, own, sampling.last.memory
                 )
-            error, names = outputs[: wanted.size] - wanted, plant.output_names[: wanted.size]
-        return short_way(error, np.isin(names, plant.angles))
+                return sample, sample.command
+
+            # A discrete plant's output at a sample is that under the sample's own command.
+            if circuit.is_discrete and hardware.longest_delay is None:
+                return circuit.settled(now, state.actuator, respond)
+            return respond(None)[0]
+
+        return held._replace(sampling=sampling.tick(hardware, t, measure, compute))
+
+    @property
+    def recorded_fractions(self) -> tuple[float, ...]:
+        """The shares of each step at which `record` needs the state, if it is needed."""
+        return () if self.is_sampled or self.loop.hardware.longest_delay is None else FRACTIONS
+
+    def record(self, held: Any, states: Sequence[State], passed: Passed) -> Held:
+        """With a step in the delay lines."""
+        return self._continuous.record(held, states, passed)
+
+    @staticmethod
+    def is_overfull(held: Held | None) -> Array | None:
+        """Whether a delay line has no room for more of the past. None if there is no line."""
+        full = [line.is_overfull for line in (held.lines if held else ()) if line is not None]
+        return functools.reduce(jnp.logical_or, full) if full else None
+
+
+def _sample(
+    circuit: Circuit, start: Array, t: Array, number: Array, outputs: Array, memory: Memory
+) -> Sample:
+    seen = circuit.loop.hardware.sense(outputs, start, number)
+    action, used, memory = circuit.processor.step(t, seen, memory)
+    return Sample(action.u, used, {"measured": seen, **action.signals}, memory)
 
 
 @eqx.filter_jit  # so that a model is read once
@@ -270,16 +261,3 @@ def _is_linear(dynamics: Dynamics) -> bool:
     state = dynamics.initial()[0]._replace(controller=dynamics.initial_controller_state())
     t = jnp.zeros_like(dynamics.start, shape=())
     return is_affine(lambda state: dynamics.field(t, state, None), state)
-
-
-def _vector(plant: Any, method: str, value: Any, per: str) -> Array:
-    vector = jnp.atleast_1d(jnp.asarray(value, float))
-    names = getattr(plant, f"{per}_names")
-    label = f"The result of {type(plant).__name__}.{method}"
-    check_shape(label, vector, (len(names),), why=f"one number for each of {tuple(names)}")
-    return vector
-
-
-def _nudged(t: Array) -> Array:
-    """Just after `t`, so that times which differ only by rounding count as one."""
-    return t * (1 + 4 * jnp.finfo(t.dtype).eps)

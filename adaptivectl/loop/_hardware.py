@@ -1,44 +1,64 @@
 """What lies between a law and its plant: sampling, delay, sensors and actuators."""
 
+import functools
 import math
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.random import threefry2x32_p
 from jaxtyping import Array
 
 from .._errors import InputError, whole_number
 from ..engine import is_traced
 from ._parameters import with_field
 from ._part import NonNegative, Part, Positive, Real, check_shape
+from ._random import sensor_noise
 
 _LONGEST_QUEUE = 2**14
 _SENSOR_FIELDS = ("noise", "bias", "quantisation")
-_ACTUATOR_FIELDS = ("dead_zone", "saturation", "rate_limit", "lag", "effectiveness")
+_ACTUATOR_FIELDS: tuple[str, ...] = (
+    "dead_zone",
+    "saturation",
+    "rate_limit",
+    "lag",
+    "effectiveness",
+)
+_ACTUATOR_FIELDS += ("minimum", "maximum")
+
+
+def check_order(owner: str, minimum: Any, maximum: Any) -> None:
+    if minimum is None or maximum is None or is_traced((minimum, maximum)):
+        return
+    low, high = np.asarray(minimum), np.asarray(maximum)
+    if (low.shape == high.shape or not (low.ndim and high.ndim)) and (low > high).any():
+        raise InputError(
+            f"{owner}'s minimum is {low.tolist()}, and its maximum {high.tolist()}. Give a minimum "
+            "that is not above the maximum."
+        )
 
 
 class Hardware(Part):
     """Imperfections that any controller can be run under. Each is absent unless given.
 
-    A measurement gets its bias and noise, and is then quantised. A command is delayed, and then
-    passes the dead zone, the saturation, the rate limit and lag, and the loss of effectiveness.
+    A measurement is delayed, gets its bias and noise, and is then quantised. A command is delayed,
+    and then passes the dead zone, the limits, the rate limit and lag, and any fault.
     Sensor numbers are one for all outputs or one for each; actuator numbers likewise for inputs.
 
     **Arguments:**
 
     - `sample_time`: the law runs once a sample, and its command is held until the next.
-    - `delay`: from a sample until its command takes effect; any fraction of a sample.
-      The input is zero until the first command arrives.
+    - `delay`: from the law's command until it takes effect, with or without a sample time. Until
+      the first arrives, the command is zero, or that of the loop's `trim`.
+    - `sensor_delay`: how old a measurement is. Until then, the law sees the start.
     - `noise`: the standard deviation of Gaussian noise, drawn anew each sample.
     - `bias`, `quantisation`: the sensor's offset and its resolution.
     - `seed`: with the start, it fixes the noise.
     - `dead_zone`, `saturation`, `rate_limit`: each symmetric about zero.
-    - `lag`: the time constant of a first-order actuator, which starts at zero.
+    - `minimum`, `maximum`: limits on the actuator, of which the law is told, for its anti-windup.
+    - `lag`: the time constant of a first-order actuator, which starts at rest.
     - `effectiveness`: the share of the input that is left from `fault_time` on.
-    - `queue`: how many commands can be in transit. It is worked out for you, unless the delay
-      or the sample time is traced by JAX when this object is made.
+    - `queue`: how many samples, or stretches of a continuous signal, can be in transit. It is
+      worked out for you, unless a delay or the sample time is traced by JAX when this is made.
     """
 
     sample_time: Positive | None = None
@@ -54,15 +74,27 @@ class Hardware(Part):
     effectiveness: Real | None = None
     fault_time: NonNegative = 0
     queue: int = 0
+    minimum: Real | None = None
+    maximum: Real | None = None
+    sensor_delay: NonNegative | None = None
 
     def __check_init__(self) -> None:
-        for name in ("sample_time", "delay", "seed", "fault_time"):
+        for name in ("sample_time", "delay", "sensor_delay", "seed", "fault_time"):
             if getattr(self, name) is not None:
                 check_shape(f"Hardware's {name}", getattr(self, name), ())
         seed = 0 if is_traced(self.seed) else float(self.seed)
         if whole_number("Hardware's seed", seed, least=0) >= 2**31:
             raise InputError(f"Hardware's seed is {seed:g}. Give one below 2**31.")
-        object.__setattr__(self, "queue", self.reserving(self.delay, self.sample_time).queue)
+        room = self.reserving(self.longest_delay, self.sample_time).queue
+        object.__setattr__(self, "queue", room)
+        check_order("Hardware", self.minimum, self.maximum)
+
+    @property
+    def longest_delay(self) -> Any:
+        """The longer of `delay` and `sensor_delay`, or None if there is neither."""
+        delays = [delay for delay in (self.delay, self.sensor_delay) if delay is not None]
+        longer = jnp.maximum if is_traced(delays) else np.maximum
+        return functools.reduce(longer, delays) if delays else None
 
     def reserving(self, delay: Any, sample_time: Any) -> "Hardware":
         """This hardware, with a queue that is also long enough for these two numbers."""
@@ -87,13 +119,13 @@ class Hardware(Part):
                     why = f"one number, or one for each {what}"
                     check_shape(f"hardware.{name}", value, (), (count,), why=why)
         if self.sample_time is not None:
-            if self.delay is not None and not self.queue:
+            if self.longest_delay is not None and not self.queue:
                 raise InputError(
-                    "hardware.delay or hardware.sample_time is traced, so the number of commands "
+                    "A delay or hardware.sample_time is traced, so the number of samples "
                     "in transit is unknown. Give Hardware(queue=...), above delay / sample_time."
                 )
             return
-        needs_samples = ["delay", "noise", "quantisation"] + ["rate_limit"] * (self.lag is None)
+        needs_samples = ["noise", "quantisation"] + ["rate_limit"] * (self.lag is None)
         for name in needs_samples:
             if getattr(self, name) is not None:
                 raise InputError(
@@ -106,7 +138,7 @@ class Hardware(Part):
         if self.bias is not None:
             outputs = outputs + self.bias
         if self.noise is not None and sample is not None:
-            outputs = outputs + self.noise * _normal(self.seed, start, sample, outputs.size)
+            outputs = outputs + self.noise * sensor_noise(self.seed, start, sample, outputs.size)
         if self.quantisation is not None:
             step = jnp.where(self.quantisation > 0, self.quantisation, 1)
             outputs = jnp.where(self.quantisation > 0, step * jnp.round(outputs / step), outputs)
@@ -118,7 +150,21 @@ class Hardware(Part):
             command = command - jnp.clip(command, -self.dead_zone, self.dead_zone)
         if self.saturation is not None:
             command = jnp.clip(command, -self.saturation, self.saturation)
+        if self.minimum is not None or self.maximum is not None:
+            command = jnp.clip(command, self.minimum, self.maximum)
         return command
+
+    def command_for(self, position: Array) -> Array:
+        """The command that asks for a `position` within the limits."""
+        if self.dead_zone is None:
+            return position
+        return jnp.asarray(position + jnp.sign(position) * self.dead_zone)
+
+    @property
+    def command_limits(self) -> tuple[Array | None, Array | None]:
+        """The commands that ask for `minimum` and `maximum`."""
+        low, high = (v if v is None else self.command_for(v) for v in (self.minimum, self.maximum))
+        return low, high
 
     def lag_rate(self, demand: Array, position: Array) -> Array:
         assert self.lag is not None
@@ -137,25 +183,3 @@ class Hardware(Part):
         if self.effectiveness is None:
             return position
         return jnp.where(t >= self.fault_time, self.effectiveness * position, position)
-
-
-def _normal(seed: Array, start: Array, sample: Array, count: int) -> Array:
-    """Standard normal numbers that depend on nothing but the arguments.
-
-    So a run gets the same noise wherever it falls in a batch, and each start gets its own.
-    """
-
-    def scramble(*words: Any) -> Any:
-        # Under `vmap`, JAX's primitive needs all four words batched if one is, so each gets a
-        # zero that depends on them all.
-        zero = 0 * sum(jnp.uint32(word) for word in words)
-        return threefry2x32_p.bind(*(zero + jnp.uint32(word) for word in words))
-
-    seed, start, sample = jax.lax.stop_gradient((seed, start, sample))
-    rounded = jnp.where(start == 0, 0, start).astype(jnp.float32)
-    bits = jax.lax.bitcast_convert_type(rounded, jnp.uint32)
-    key = [w.sum(dtype=jnp.uint32) for w in scramble(seed, 0, bits, np.arange(start.size))]
-    words = scramble(*key, sample, np.arange((count + 1) // 2))
-    first, second = ((word.astype(start.dtype) + 0.5) * 2.0**-32 for word in words)
-    radius, angle = jnp.sqrt(-2 * jnp.log(first)), 2 * jnp.pi * second
-    return jnp.concatenate([radius * jnp.cos(angle), radius * jnp.sin(angle)])[:count]

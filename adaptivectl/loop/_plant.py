@@ -1,6 +1,7 @@
 """The system to be controlled."""
 
 import abc
+import inspect
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -88,8 +89,25 @@ class Plant(Part):
         return self.state_names
 
     def outputs(self, t: Array, x: Float[Array, " states"]) -> Float[Array, " outputs"]:
-        """What is measured, which is all that the controller sees. By default, the state."""
+        """What is measured, which is all that the controller sees. By default, the state.
+
+        A plant with direct feedthrough gives `outputs(self, t, x, u)`.
+        """
         return x
+
+    @property
+    def has_feedthrough(self) -> bool:
+        """Whether the outputs may depend on the input."""
+        parameters = list(inspect.signature(self.outputs).parameters.values())
+        return len(parameters) > 2 and (
+            parameters[2].name == "u" or parameters[2].default is inspect.Parameter.empty
+        )
+
+    def measure(
+        self, t: Array, x: Float[Array, " states"], u: Float[Array, " inputs"]
+    ) -> Float[Array, " outputs"]:
+        """`outputs`, with or without feedthrough. For callers, not for overriding."""
+        return self.outputs(t, x, *[u] * self.has_feedthrough)
 
     def limits(self, t: Array, x: Float[Array, " states"]) -> Float[Array, " limits"]:
         """Margins that must not go below zero. A run that breaks one has diverged."""

@@ -5,6 +5,7 @@ from typing import Any, Protocol
 from ._controller import Controller
 from ._hardware import Hardware
 from ._plant import Plant
+from ._trim import Trim
 from .waveforms import Waveform
 
 
@@ -15,3 +16,4 @@ class Wiring(Protocol):
     target: Any
     disturbance: Waveform | None
     hardware: Hardware
+    trim: Trim | None

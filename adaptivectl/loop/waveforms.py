@@ -14,8 +14,11 @@ from jaxtyping import Array
 from .._errors import InputError, unknown
 from ..engine import is_traced, lesser
 from ._part import NonNegative, Part, Positive, Real, check_shape
+from ._random import Draw
 
-__all__ = ["Constant", "Function", "Pulse", "Sine", "Step", "Sum", "Table", "Waveform"]
+__all__ = ["Constant", "Function", "Noise", "Pulse", "Sine", "Step", "Sum", "Table", "Waveform"]
+
+DRAWS_PER_TIME_CONSTANT = 16
 
 
 class Waveform(Part):
@@ -164,6 +167,51 @@ class Table(Waveform):
 
     def next_jump(self, t: Array) -> Array:
         return first_after(t, self.times[jnp.minimum(self._passed(t), self.times.size - 1)])
+
+
+class Noise(Waveform):
+    """Gaussian noise of mean zero, for a disturbance, a reference, or a field of a plant.
+
+    **Arguments:**
+
+    - `deviation`: the standard deviation; for white noise, that of its integral over unit time. A
+      list gives as many independent signals.
+    - `correlation_time`: over which the correlation falls to 1/e. With none, the noise is white.
+    - `seed`: fixes the path. Give each noise in a loop its own, unless they are to be the same.
+    - `interval`: the time between draws. By default it is short beside the correlation time, the
+      loop's fastest mode, its sample time and, for white noise, the run.
+    """
+
+    deviation: NonNegative
+    correlation_time: Positive | None = None
+    seed: NonNegative = 0
+    interval: Positive | None = None
+
+    def __check_init__(self) -> None:
+        check_shape("Noise's deviation", self.deviation, (), (self.deviation.size,))
+        for name in ("correlation_time", "seed", "interval"):
+            if getattr(self, name) is not None:
+                check_shape(f"Noise's {name}", getattr(self, name), ())
+        if not is_traced(self.seed) and float(self.seed) >= 2**32:
+            raise InputError(f"Noise's seed is {float(self.seed):g}. Give one below 2**32.")
+
+    def at(self, t: Array) -> Array:
+        """Outside a run, the path is drawn from its start for each call."""
+        memory, interval = self.correlation_time, self.interval
+        if interval is None and memory is None:
+            raise InputError(
+                "White noise takes its interval from a run, so it has values only as a loop's "
+                "disturbance or in a field of its plant. Put it there, or give it an interval."
+            )
+        piece = Draw.piece(
+            memory / DRAWS_PER_TIME_CONSTANT if interval is None else interval, memory
+        )
+        draw = jax.lax.while_loop(
+            lambda draw: (draw.number + 1) * piece <= t,
+            lambda draw: draw.following(piece, memory),
+            Draw.first(self.seed, self.deviation.size, piece, memory),
+        )
+        return jnp.asarray(self.deviation * draw.level)
 
 
 class Sum(Waveform):

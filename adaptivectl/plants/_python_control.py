@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from .._errors import InputError
+from ..loop._closed_loop import nlsys_advice
 from ._realisation import companion_form
 
 
@@ -21,6 +22,8 @@ def import_control() -> Any:
 def realised(system: Any) -> tuple[Any, float | None]:
     """A python-control system in state-space form, and its sample time if it is discrete."""
     control = import_control()
+    if isinstance(system, control.NonlinearIOSystem) and not isinstance(system, control.StateSpace):
+        raise InputError(f"system is a python-control nlsys. {nlsys_advice(system)}")
     if not isinstance(system, control.StateSpace | control.TransferFunction):
         raise InputError(
             f"system is a {type(system).__name__}. Give a python-control StateSpace or "

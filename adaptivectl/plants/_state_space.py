@@ -33,6 +33,13 @@ def output_matrix(label: str, value: Array, states: int) -> Array:
     return matrix
 
 
+def direct_matrix(label: str, value: Array, shape: tuple[int, int]) -> Array:
+    """`value` with this shape. One number stands for the diagonal."""
+    matrix = jnp.atleast_2d(value) if value.ndim else value * jnp.eye(*shape)
+    check_shape(label, matrix, shape, why="(rows of c, columns of b)")
+    return matrix
+
+
 def _numbered(letter: str, count: int) -> tuple[str, ...]:
     if count == 1 and letter != "x":
         return (letter,)
@@ -40,11 +47,12 @@ def _numbered(letter: str, count: int) -> tuple[str, ...]:
 
 
 class StateSpace(Plant):
-    """x' = a x + b u, y = c x. The controller sees y or, with no `c`, the whole state.
+    """x' = a x + b u, y = c x + d u. The controller sees y or, with no `c`, the whole state.
 
     **Arguments:**
 
     - `a`, `b`, `c`: the matrices. For one input `b` may be a flat list, and `c` for one output.
+    - `d`: the direct feedthrough, if there is any. One number stands for its diagonal.
     - `state_names`, `input_names`, `output_names`: by default x1, x2, ...; u, or u1, u2, ...;
       and y, or y1, y2, ....
     - `fixed_sample_time`: the only sample time at which the model holds, if there is one.
@@ -57,6 +65,7 @@ class StateSpace(Plant):
     input_names: tuple[str, ...] = ()
     output_names: tuple[str, ...] = ()
     fixed_sample_time: float | None = eqx.field(default=None, static=True)
+    d: Real | None = None
 
     def __check_init__(self) -> None:
         a = square_matrix("StateSpace's a", self.a)
@@ -73,7 +82,9 @@ class StateSpace(Plant):
             if len(given) != count:
                 raise InputError(f"StateSpace's {field} is {given!r}. Give {count} name(s).")
             object.__setattr__(self, field, given)
-        for field, matrix in (("a", a), ("b", b), ("c", c)):
+        shape = len(self.output_names), b.shape[1]
+        d = None if self.d is None else direct_matrix("StateSpace's d", self.d, shape)
+        for field, matrix in zip("abcd", (a, b, c, d), strict=True):
             object.__setattr__(self, field, matrix)
 
     @classmethod
@@ -84,11 +95,11 @@ class StateSpace(Plant):
         loop's sample time. Each negative real pole adds a state, which is zero at the samples.
         """
         system, sample_time = realised(system)
-        if np.any(system.D) or not system.nstates:
+        if not system.nstates:
             raise InputError(
-                f"system has direct feedthrough, D = {system.D.tolist()}, so a feedback loop round "
-                "it would be algebraic. Put the sensor's lag in series with it, as in "
-                "system * control.tf(1, [0.001, 1]), or one sample of delay if it is discrete."
+                f"system is the gain {system.D.tolist()}, and a plant needs a state. Put the "
+                "sensor's lag in series with it, as in system * control.tf(1, [0.001, 1]), or one "
+                "sample of delay if it is discrete."
             )
         a, b, c, states = system.A, system.B, system.C, chosen_names(system.state_labels)
         if sample_time is not None:
@@ -100,10 +111,19 @@ class StateSpace(Plant):
             states = states or _numbered("x", system.nstates)
             states += tuple(f"extra{position + 1}" for position in range(extra))
         inputs, outputs = chosen_names(system.input_labels), chosen_names(system.output_labels)
-        return cls(a, b, c, states, inputs, outputs, sample_time)
+        return cls(
+            a, b, c, states, inputs, outputs, sample_time, system.D if np.any(system.D) else None
+        )
 
     def dynamics(self, t: Array, x: Array, u: Array) -> Array:
         return self.a @ x + self.b @ u
 
-    def outputs(self, t: Array, x: Array) -> Array:
-        return x if self.c is None else self.c @ x
+    @property
+    def has_feedthrough(self) -> bool:
+        if type(self).outputs is not StateSpace.outputs:
+            return super().has_feedthrough
+        return self.d is not None
+
+    def outputs(self, t: Array, x: Array, u: Any = None) -> Array:
+        measured = x if self.c is None else self.c @ x
+        return measured if self.d is None else measured + self.d @ u

@@ -164,7 +164,7 @@ def test_gradient_through_samples_and_delay_matches_finite_differences():
     [
         ({"sample_time": -1}, "sample_time is -1.0"),
         ({"sample_time": 1, "delay": -1}, "delay is -1.0"),
-        ({"delay": 0.1}, "Give a sample time"),
+        ({"sensor_delay": -1}, "sensor_delay is -1.0"),
         ({"noise": 0.1}, "Give a sample time"),
         ({"rate_limit": 1}, "sample time or a lag"),
         ({"sample_time": 1, "noise": [1, 2]}, "one for each output"),

@@ -19,7 +19,7 @@ import pytest
 from models import Lag, autonomous
 
 import adaptivectl as ac
-from adaptivectl.loop import revision
+from adaptivectl.loop import Trim, revision
 from adaptivectl.loop.revisions import _probes
 
 # Each is a cell that defines `rate(x)`, and a later cell that changes it.
@@ -153,6 +153,7 @@ def test_an_array_that_was_edited_in_place_does_not_haunt_its_old_value():
 
 GAINS, CALLS = {}, []
 NOT_FOR_USERS = {"act", "between", "derivative", "for_window", "hindsight", "with_hindsight"}
+NOT_FOR_USERS |= {"euler_step", "measure"}
 
 
 def gain(name):
@@ -196,8 +197,19 @@ class Law(ac.Controller):
     def next_state(self, t, x, state, r, sample_time):
         return gain("next_state") * state
 
+    def limited(self, minimum, maximum):
+        return eqx.tree_at(lambda law: law.eta, self, gain("limited") * self.eta)
+
+    def holding(self, state, u):
+        return gain("holding") * state
+
     def tracking_error(self, t, x, state, r):
         return gain("tracking_error") * x
+
+
+class TaskedLaw(Law):
+    def tasks(self, t, x, state, r):
+        return [ac.Task(2, gain("tasks") * state)]
 
 
 class Wave(ac.waveforms.Waveform):
@@ -231,7 +243,8 @@ class Cost(ac.metrics.Metric):
 
 
 def test_every_method_counts_and_is_traced_once(monkeypatch):
-    loop = ac.ClosedLoop(Plant(), Law(), disturbance=Wave(), hardware=Sensor(sample_time=0.1))
+    hardware, point = Sensor(sample_time=0.1, minimum=0), Trim([0], [0], [0], ("x", "u", "x"))
+    loop = ac.ClosedLoop(Plant(), TaskedLaw(), disturbance=Wave(), hardware=hardware, trim=point)
     signal = ac.metrics.norm(lambda now: gain("signal") * now["power"])
     metrics = {"cost": 2 * Cost().between(1) + ac.metrics.peak(signal)}
     before = revision(loop, metrics)
@@ -239,7 +252,7 @@ def test_every_method_counts_and_is_traced_once(monkeypatch):
     CALLS.clear()
     assert revision(other_numbers, metrics) == before
     called = CALLS.copy()
-    assert len(called) == len(set(called)) == 20
+    assert len(called) == len(set(called)) == 23
     for base in (ac.Plant, ac.Controller, ac.waveforms.Waveform, ac.metrics.Metric):
         hooks = {name for name, member in vars(base).items() if inspect.isfunction(member)}
         assert {name for name in hooks - NOT_FOR_USERS if name[0] != "_"} <= set(called)

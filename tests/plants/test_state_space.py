@@ -138,7 +138,7 @@ def test_weights_that_have_stopped_learning_are_left_out():
         (lambda: StateSpace(np.eye(2), [1, 1], [1]), "c has shape"),
         (lambda: StateSpace(1, 1, state_names=["p", "q"]), "Give 1 name"),
         (lambda: StateSpace.from_control("1/s"), "Give a python-control"),
-        (lambda: StateSpace.from_control(LEAD), "direct feedthrough"),
+        (lambda: StateSpace.from_control(control.tf(2, 1)), "needs a state"),
         (lambda: StateSpace.from_control(control.tf(1, [1, 0.5], True)), "dt=True"),
         (lambda: StateSpace.from_control(control.tf(1, [1, -0.5, 0, 0], H)), "dead time"),
         (lambda: StateSpace.from_control(control.tf(1, [1, 2], H)), "at or below -1"),

@@ -10,9 +10,10 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from ..._errors import InputError
+from .._circuit import Circuit
 from .._controller import Controller, as_state
-from .._dynamics import Dynamics
 from .._hardware import Hardware
+from .._noise import with_levels
 from .._plant import Plant
 from .._snapshot import Snapshot, check_signal_names
 from .._wiring import Wiring
@@ -103,6 +104,7 @@ def probe_arguments(model: Wiring | Plant) -> tuple[Any, ...]:
 
 def probe(model: Wiring | Plant, t: Array, x: Array, u: Array, seen: Array) -> Any:
     """The result of every method that may run users' code."""
+    model = with_levels(model)
     if isinstance(model, Plant):
         return _of_plant(model, t, x, u)
     found: dict[str, Any] = {}
@@ -111,7 +113,7 @@ def probe(model: Wiring | Plant, t: Array, x: Array, u: Array, seen: Array) -> A
         found["plant"] = _of_plant(model.plant, t, x, u)
         check_signal_names(model.plant, found["plant"]["signals"], taken)
     if model.controller is not None and _holds_foreign(model.controller):
-        found["controller"] = _of_controller(model, model.controller, t, x, seen)
+        found["controller"] = _of_controller(model, model.controller, t, u, seen)
         signals = getattr(found["controller"]["law"], "signals", {})
         check_signal_names(model.controller, signals, taken)
     if _holds_foreign(model.hardware):
@@ -128,7 +130,7 @@ def _of_plant(plant: Plant, t: Array, x: Array, u: Array) -> dict[str, Any]:
     return {
         "dynamics": plant.dynamics(t, x, u),
         "signals": dict(plant.signals(t, x, u)),
-        "outputs": plant.outputs(t, x),
+        "outputs": plant.measure(t, x, u),
         "resets": plant.resets(t, x),
         "limits": plant.limits(t, x),
         "default_start": plant.default_start(),
@@ -137,19 +139,22 @@ def _of_plant(plant: Plant, t: Array, x: Array, u: Array) -> dict[str, Any]:
 
 
 def _of_controller(
-    loop: Wiring, controller: Controller, t: Array, x: Array, seen: Array
+    loop: Wiring, controller: Controller, t: Array, u: Array, seen: Array
 ) -> dict[str, Any]:
-    r, period = Dynamics(loop, x)._reference, loop.hardware.sample_time
+    r, period = Circuit(loop).reference, loop.hardware.sample_time
     first = as_state(controller.initial_state(t, seen, r))
     # A state that is known while tracing would let a law do what no run lets it.
     state = jax.lax.optimization_barrier(first)
-    running = controller if period is None else controller.sampled(period)
+    limits = loop.hardware.command_limits
+    running = controller.limited(*limits) if jax.tree.leaves(limits) else controller
+    running = running if period is None else running.sampled(period)
     found = {
         "law": running.law(t, seen, state, r),
         "resets": controller.resets(t, seen, state, r),
         "tracking_error": controller.tracking_error(t, seen, state, r),
     }
     rate = getattr(found["law"], "rate", None)
+    tasks = running.tasks(t, seen, state, r)
     if state is not None and rate is None and steps_by_itself(running):
         raise InputError(
             f"{type(running).__name__}.law returns no rate. If the state moves only in "
@@ -157,6 +162,15 @@ def _of_controller(
         )
     if period is not None and steps_by_itself(running):
         found["next_state"] = running.next_state(t, seen, state, r, period)
+    if tasks:
+        found["tasks"] = tasks
+        if period is None:
+            raise InputError(
+                f"{type(running).__name__} has tasks, which count samples, and "
+                "hardware.sample_time is not set. Give the loop Hardware(sample_time=...)."
+            )
+    if loop.trim is not None:
+        found["holding"] = controller.holding(state, u)
     return found | {"initial_state": first}
 
 
