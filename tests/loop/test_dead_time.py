@@ -58,7 +58,9 @@ def by_steps(field, start, t1, delays):
     pieces, length = [], min(delays)
 
     def past(t):
-        return np.array(start) if t <= 0 else pieces[min(int(t / length), len(pieces) - 1)](t)
+        if t <= 0 or not pieces:
+            return np.array(start)
+        return pieces[min(int(t / length), len(pieces) - 1)](t)
 
     while (t := len(pieces) * length) < t1:
         options = {"args": (past,), "dense_output": True, "rtol": 1e-11, "atol": 1e-13}

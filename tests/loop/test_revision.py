@@ -178,6 +178,9 @@ class Plant(ac.Plant):
     def limits(self, t, x):
         return gain("limits") + x
 
+    def resets(self, t, x):
+        return [ac.Reset(gain("resets") + x[0], x)]
+
     def signals(self, t, x, u):
         return {"power": gain("signals") * u}
 
@@ -252,7 +255,7 @@ def test_every_method_counts_and_is_traced_once(monkeypatch):
     CALLS.clear()
     assert revision(other_numbers, metrics) == before
     called = CALLS.copy()
-    assert len(called) == len(set(called)) == 23
+    assert len(called) == len(set(called)) == 24
     for base in (ac.Plant, ac.Controller, ac.waveforms.Waveform, ac.metrics.Metric):
         hooks = {name for name, member in vars(base).items() if inspect.isfunction(member)}
         assert {name for name in hooks - NOT_FOR_USERS if name[0] != "_"} <= set(called)
