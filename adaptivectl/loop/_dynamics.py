@@ -15,7 +15,7 @@ from ..engine import Passed, greater, is_affine
 from ._circuit import Circuit
 from ._circuit import _vector as _vector
 from ._continuous import Continuous
-from ._controller import Action, Controller, shaped_like
+from ._controller import Action, Controller
 from ._delay_line import FRACTIONS
 from ._noise import Path, fastest_rate, noises_in
 from ._processor import Memory, Processor
@@ -178,12 +178,8 @@ class Dynamics(NamedTuple):
         ]
         if law is not None and not self.is_sampled and type(law).resets is not Controller.resets:
             seen = self._continuous.signals(t, state, held).seen
-            own = law.resets(t, seen, state.controller, circuit.reference)
-            label = f"A `to` from {type(law).__name__}.resets"
-            found += [
-                (when, state._replace(controller=shaped_like(label, to, state.controller)))
-                for when, to in checked_resets(law, own)
-            ]
+            own = circuit.processor.resets(t, seen, state.controller)
+            found += [(when, state._replace(controller=to)) for when, to in own]
         return found
 
     def next_break(self, t: Array, held: Held | None) -> Array | None:

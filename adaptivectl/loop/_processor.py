@@ -10,16 +10,18 @@ from .._errors import InputError, unknown, whole_number
 from ..engine import choose, is_traced
 from ._controller import Action, Controller, Task, as_state, shaped_like
 from ._part import check_shape
+from ._resets import checked_resets
 from .waveforms import Waveform
 
 
 class Memory(NamedTuple):
-    """What a processor keeps for its next sample: the law's `state`, and for each task the number
-    of samples since it ran, which is zero when it is due.
+    """What a processor keeps for its next sample: the law's `state`; for each task the number
+    of samples since it ran, which is zero when it is due; and for each reset 1 if it can fire.
     """
 
     state: PyTree
     phases: list[Array]
+    armed: list[Array]
 
 
 class Processor(NamedTuple):
@@ -56,23 +58,43 @@ class Processor(NamedTuple):
     def start(self, state: PyTree) -> Memory:
         """The memory before the first sample, given the law's start."""
         zero = jnp.zeros_like(self.sample_time)
-        tasks = self._running.tasks(zero, jnp.zeros_like(zero, shape=self.outputs), state)
-        return Memory(state, [zero] * len(tasks))
+        running, given = self._running, (zero, jnp.zeros_like(zero, shape=self.outputs), state)
+        tasks, resets = running.tasks(*given), running.resets(*given)
+        return Memory(state, [zero] * len(tasks), [zero] * len(resets))
 
     def step(self, t: Array, measured: Array, memory: Memory) -> tuple[Action, PyTree, Memory]:
         """One sample: the action, the state that the law saw, and the memory for the next."""
         running = self._running
-        state, phases = running.after_tasks(t, measured, *memory)
+        state, armed = running._after_resets(t, measured, memory.state, memory.armed)
+        state, phases = running.after_tasks(t, measured, state, memory.phases)
         action, following = running.act(t, measured, state), None
         if (law := running.controller) is not None:
             following = law.next_state(t, measured, state, self.reference, self.sample_time)
             following = shaped_like(f"{type(law).__name__}.next_state", following, state)
-        return action, state, Memory(following, phases)
+        return action, state, Memory(following, phases, armed)
 
     @property
     def _running(self) -> "Processor":
         law = self.controller
         return self._replace(controller=law and law.sampled(self.sample_time))
+
+    def resets(self, t: Array, measured: Array, state: PyTree) -> list[tuple[Array, PyTree]]:
+        """Each reset's level, and the law's state after it."""
+        if (law := self.controller) is None:
+            return []
+        label = f"A `to` from {type(law).__name__}.resets"
+        found = checked_resets(law, law.resets(t, measured, state, self.reference))
+        return [(when, shaped_like(label, to, state)) for when, to in found]
+
+    def _after_resets(
+        self, t: Array, measured: Array, state: PyTree, armed: list[Array]
+    ) -> tuple[PyTree, list[Array]]:
+        """A reset fires at the first sample that finds its level has fallen below zero."""
+        for position, ready in enumerate(armed):
+            when, to = self.resets(t, measured, state)[position]
+            state = choose((ready > 0.5) & (when < 0), to, state)
+        levels = self.resets(t, measured, state)
+        return state, [(when >= 0).astype(when.dtype) for when, _ in levels]
 
     def tasks(self, t: Array, measured: Array, state: PyTree) -> list[Task]:
         law = self.controller

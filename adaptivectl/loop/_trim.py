@@ -44,6 +44,14 @@ class Trim(Part):
             raise unknown("state, input or output", name, self._named())
         return float(self._named()[name])
 
+    def to_dataset(self) -> Any:
+        """The point as an `xarray.Dataset`."""
+        import xarray as xr  # here, as it is slow to load
+
+        named = self._named()
+        values = {"value": ("name", list(named.values()))}
+        return xr.Dataset(values, {"name": list(named)}, {"kind": "trim"})
+
     def __repr__(self) -> str:
         return f"Trim({', '.join(f'{k}={v:.6g}' for k, v in self._named().items())})"
 

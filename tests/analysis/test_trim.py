@@ -3,9 +3,11 @@
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from typer.testing import CliRunner
 
 import adaptivectl as ac
 from adaptivectl import Hardware
+from adaptivectl.cli._verbs import app
 from adaptivectl.controllers import PID, Linear, StateFeedback
 from adaptivectl.loop import Dynamics
 
@@ -41,6 +43,14 @@ def test_a_car_trims_in_any_units_while_its_distance_drifts(length, force):
     np.testing.assert_allclose([*point.x * length, *point.u * force], [0, 30, 500], rtol=1e-12)
     point = ac.trim(Car(length, force), hold={"thrust": 500 / force})
     assert point["speed"] * length == pytest.approx(30, rel=1e-12)
+
+
+@pytest.mark.thorough
+def test_a_trim_rests_if_it_can_and_stays_near_its_guess():
+    robot = ac.trim(ac.load_study("omni-robot").loop.plant, hold={"x": 0.1})
+    assert robot.x[3:].tolist() == [0, 0, 0]
+    aircraft = ac.trim(ac.load_study("morphing-aircraft").loop.plant, hold={"alpha": 0.38})
+    assert abs(aircraft.x).max() < 0.5
 
 
 def test_an_output_can_be_held_and_a_rate_given():
@@ -136,3 +146,14 @@ def test_a_law_without_an_integrator_uses_the_whole_range_about_trim(cruise):
     loop = ac.ClosedLoop(Car(), PID(1000), reference=30, hardware=hardware, trim=cruise)
     table = ac.sweep(loop, [[0, 20], [0, 40]], t1=0.1, metrics=metrics)
     np.testing.assert_allclose(table["u"], [800, 0], atol=1e-9)
+
+
+def test_a_study_starts_in_trim_and_saves_the_point(tmp_path):
+    path = tmp_path / "heater.toml"
+    path.write_text(
+        'format = 1\nplant = { type = "StateSpace", a = -1, b = 2 }\n[trim]\nhold = { x1 = 6 }\n'
+    )
+    assert ac.load_study(path).loop.trim.u == pytest.approx(3)
+    arguments = ["trim", str(path), "--set", "trim.hold.x1=8", "--out", str(tmp_path)]
+    assert CliRunner().invoke(app, arguments).exit_code == 0
+    assert ac.load(tmp_path / "heater-trim.nc")["value"].sel(name="u") == pytest.approx(4)

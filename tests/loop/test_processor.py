@@ -68,6 +68,26 @@ def test_each_task_sees_what_the_last_one_left():
     assert commands == [1, 1, 1, 1, 2, 2, 3, 3]
 
 
+class Thermostat(ac.Controller):
+    def initial_state(self, t, x, r):
+        return 1.0
+
+    def resets(self, t, x, state, r):
+        return [ac.Reset(1 - x[0], to=0.0), ac.Reset(x[0] + 1, to=1.0)]
+
+    def law(self, t, x, state, r):
+        return ac.Action(state, 0.0)
+
+
+def test_a_sampled_reset_fires_at_the_sample_after_its_level_falls():
+    processor = Dynamics(ac.ClosedLoop(MASS, Thermostat(), hardware=Hardware(0.1)), None).processor
+    memory, commands, step = processor.start(jnp.ones(())), [], jax.jit(processor.step)
+    for reading in (2.0, 0.5, 1.5, 0.0, -1.5, 0.0):
+        action, _, memory = step(0.0, jnp.full(2, reading), memory)
+        commands.append(action.u.item())
+    assert commands == [1, 1, 0, 0, 1, 1]
+
+
 @pytest.mark.parametrize(
     ("task", "message"),
     [

@@ -24,7 +24,8 @@ _NEGLIGIBLE = (1e-14, 0.0, 1e-9)
 
 @on_host
 def trim(
-    plant: Plant,
+    plant: Plant | ClosedLoop,
+    /,
     hold: Mapping[str, float] | None = None,
     *,
     rates: Mapping[str, float] | None = None,
@@ -38,7 +39,7 @@ def trim(
 
     **Arguments:**
 
-    - `plant`: the plant alone.
+    - `plant`: a plant, or a loop whose plant is meant.
     - `hold`: the values that some states, inputs or outputs must have, by name.
     - `rates`: those of states that are to change steadily, as height does in a climb.
     - `guess`: where the search begins, by name. By default, the default start and no input.
@@ -46,8 +47,9 @@ def trim(
 
     **Returns:** a `Trim`, with `x`, `u` and `y`, for `ClosedLoop(..., trim=point)`.
     """
+    plant = plant.plant if isinstance(plant, ClosedLoop) else plant
     if not isinstance(plant, Plant):
-        raise InputError(f"plant is a {type(plant).__name__}. Give a Plant, such as loop.plant.")
+        raise InputError(f"plant is a {type(plant).__name__}. Give a Plant or a ClosedLoop.")
     check_shape("t", numbers("t", t), ())
     circuit, time = Circuit(ClosedLoop(plant)).under(), jnp.asarray(t, float)
     states, outputs = tuple(plant.state_names), tuple(plant.output_names)
@@ -79,7 +81,7 @@ def trim(
             return Trim(
                 x, u, circuit.outputs(time, jnp.asarray(x), jnp.asarray(u)), (*names, *outputs)
             )
-    z = search.descend(start, needed)
+    z = search.descend(start, needed)[0]
     local = search.at(z)
     unmet = np.flatnonzero(needed & ~local.is_zero(z))
     faults = [f"{labels[k]} is off by {local.value[k]:.4g}" for k in unmet]
@@ -117,9 +119,9 @@ class _Search:
             first = np.where(blank, size * np.where(self._scales > 0, self._scales, 1), start)
             # A number that no equation reads keeps its guess.
             first = np.where((self.at(first).jacobian[equations] != 0).any(axis=0), first, start)
-            z = self.descend(first, equations)
+            z, reach = self.descend(first, equations)
             for share in _NEGLIGIBLE:
-                tried = np.where(self._free & (abs(z) <= share * self._reach), 0, z)
+                tried = np.where(self._free & (abs(z) <= share * reach), 0, z)
                 x = jnp.asarray(tried[: len(self._plant.state_names)])
                 allowed = np.all(np.asarray(self._plant.limits(self._t, x)) >= 0)
                 if allowed and self.at(tried).is_zero(tried)[equations].all():
@@ -127,37 +129,43 @@ class _Search:
         return None
 
     @np.errstate(all="ignore")
-    def descend(self, z: np.ndarray, equations: np.ndarray) -> np.ndarray:
-        self._reach, local = abs(z), self.at(z)
+    def descend(self, z: np.ndarray, equations: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Where the steps end, and for each number a size that its rounding is a share of."""
+        reach, local = abs(z), self.at(z)
+        known = np.where(self._scales > 0, self._scales, abs(z)) * self._free
         for _ in range(_ITERATIONS):
             slopes = np.nan_to_num(local.jacobian[equations], posinf=0, neginf=0) * self._free
-            value, inverse = local.value[equations], _inverse(slopes)
-            step, sizes = -inverse[0] @ value, inverse[1]
-            self._reach = np.fmax(self._reach, abs(step))
+            inverse, sizes = _inverse(slopes, known)
+            step = -inverse @ local.value[equations]
+            reach = np.fmax(reach, sizes * abs(step / sizes).max())
             if not np.isfinite(step).all() or (z + step == z).all():
                 break
             # Deuflhard's test: the next Newton step, by this one's slopes, must be the shorter.
             for share in _SHARES:
                 later = self.at(z + share * step)
-                following = inverse[0] @ later.value[equations]
+                following = inverse @ later.value[equations]
                 if np.linalg.norm(following / sizes) < np.linalg.norm(step / sizes):
                     z, local = z + share * step, later
                     break
             else:
                 break
-        return z
+        return z, reach
 
 
-def _inverse(slopes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """A pseudo-inverse that is taken with the rows and columns scaled alike, and the unit that this
-    gives each column.
+def _inverse(slopes: np.ndarray, known: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A pseudo-inverse that gives the least step, and the size that each column's is measured by.
+
+    A size that is not `known` comes from the slopes, so that no choice of units matters.
     """
-    present = slopes != 0
+    present, given = slopes != 0, known > 0
     logs = np.log(abs(slopes), where=present, out=np.zeros_like(slopes))
-    down, across = np.zeros(len(slopes)), np.zeros(slopes.shape[1])
+    across = np.log(known, where=given, out=np.zeros_like(known))
     for _ in range(_ITERATIONS):  # Curtis and Reid's scaling, to logarithms that are least
         down = -(logs + across * present).sum(1) / np.maximum(present.sum(1), 1)
-        across = -(logs + down[:, None] * present).sum(0) / np.maximum(present.sum(0), 1)
-    down, across = np.exp(down), np.exp(across)
-    inverse = np.linalg.pinv(down[:, None] * slopes * across, rtol=1e-13)
-    return across[:, None] * inverse * down * present.any(axis=0)[:, None], across
+        found = -(logs + down[:, None] * present).sum(0) / np.maximum(present.sum(0), 1)
+        across = np.where(given, across, found)
+    sizes = np.exp(across)
+    rows = abs(slopes * sizes).max(axis=1)
+    rows = np.where(rows > 0, rows, np.inf)
+    inverse = np.linalg.pinv(slopes * sizes / rows[:, None], rtol=1e-13)
+    return (sizes * present.any(axis=0))[:, None] * inverse / rows, sizes
