@@ -12,6 +12,7 @@ from .analysis.basins._basins import basins as basins
 from .analysis.linear._equilibria import equilibria as equilibria
 from .analysis.linear._linearise import linearise as linearise
 from .analysis.linear._to_control import to_control as to_control
+from .analysis.linear._trim import trim as trim
 from .analysis.proofs._prove import check_proof as check_proof
 from .analysis.proofs._prove import prove_region as prove_region
 from .analysis.regions._nearest_failure import nearest_failure as nearest_failure
@@ -39,6 +40,7 @@ from .loop import Real as Real
 from .loop import Reason as Reason
 from .loop import Reset as Reset
 from .loop import Snapshot as Snapshot
+from .loop import Task as Task
 from .loop import Trend as Trend
 from .loop import metrics as metrics
 from .loop import waveforms as waveforms

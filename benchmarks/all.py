@@ -9,6 +9,7 @@ for name in (
     "gradient",
     "hard_loops",
     "growth",
+    "dead_time",
     "tuning",
     "fit",
     "scale",

@@ -164,7 +164,7 @@ class Job(Files):
         from ..studies._calls import keys_of
         from ..studies._document import LOOP_KEYS
 
-        used = {*LOOP_KEYS, "parameters", verb, *keys_of(function).types}
+        used = {*LOOP_KEYS, "parameters", "trim", verb, *keys_of(function).types}
         used |= {"metrics"} if verb == "simulate" else set()
         used -= {"controller"} if verb == "compare" else set()
         for key in values:

@@ -239,6 +239,13 @@ def margin(job: Job) -> None:
         raise typer.Exit(Exit.NOT_ACHIEVED)
 
 
+@_verb("trim my-study.toml --set trim.hold.speed=30")
+def trim(job: Job) -> None:
+    """Find the state and the input at which the plant runs steadily."""
+    job.read("trim", ac.trim)
+    _finish(job, *job.save(job.run(ac.trim)))
+
+
 @_verb("verify wing-rock --set pass_rate=0.99")
 def verify(job: Job) -> None:
     """Check requirements over uncertain plants. The exit code is 4 unless all pass."""

@@ -46,5 +46,5 @@ class SingleNeuron(Controller):
     def next_state(
         self, t: Array, x: Array, state: Array, r: Waveform, sample_time: Array
     ) -> Array:
-        stepped = super().next_state(t, x, state, r, sample_time)
+        stepped = self.euler_step(t, x, state, r, sample_time)
         return confined(self.modifications, stepped, weights=state)

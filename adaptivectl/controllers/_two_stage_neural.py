@@ -114,6 +114,6 @@ class TwoStageNeural(Controller):
     def next_state(
         self, t: Array, x: Array, state: dict[str, Array], r: Waveform, sample_time: Array
     ) -> dict[str, Array]:
-        stepped = super().next_state(t, x, state, r, sample_time)
+        stepped = self.euler_step(t, x, state, r, sample_time)
         kept = {k: confined(self.modifications, stepped[k], weights=state[k]) for k in _STAGES}
         return {**stepped, **kept}

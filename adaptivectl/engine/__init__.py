@@ -9,6 +9,7 @@ from ._system import (
     Ending,
     Event,
     Leeway,
+    Passed,
     Sizes,
     Span,
     Stop,

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
+from ..compiler import without_rings
 from ._gauge import resolution
 from ._leg import Leg, Point, first_point
 from ._supervision import Accuracy, Watch
@@ -119,7 +120,7 @@ def _solve(system: System, accuracy: Accuracy, ts: Array | None, forward: bool =
     # Tallies are left out of the saved points: they are wanted only at the end.
     saves = {"end": diffrax.SubSaveAt(t1=True)}
     if ts is not None:
-        saves["ts"] = diffrax.SubSaveAt(ts=ts, fn=lambda t, p, _: p[:2])
+        saves["ts"] = diffrax.SubSaveAt(ts=ts, fn=lambda t, p, _: without_rings(p[:2]))
     adjoint = diffrax.RecursiveCheckpointAdjoint(checkpoints=_CHECKPOINTS)
     numbers = jax.lax.stop_gradient(dataclasses.replace(accuracy, solver=None))
     solution: Any = diffrax.diffeqsolve(
@@ -146,7 +147,7 @@ def _solve(system: System, accuracy: Accuracy, ts: Array | None, forward: bool =
     def sample(at: Array, saved: tuple[Array, PyTree]) -> PyTree:
         # Unreached slots hold infinity, which must not reach the model or its gradient.
         reached = jnp.isfinite(saved[0]).all() & (at <= t)
-        y, memory = choose(reached, saved, point[:2])
+        y, memory = choose(reached, saved, without_rings(point[:2]))
         values = system.sample(at, unravel(y), memory)
         return jax.tree.map(lambda v: jnp.where(reached | (at == 0), v, jnp.nan), values)
 

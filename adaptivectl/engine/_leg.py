@@ -16,6 +16,7 @@ from ._system import (
     Ending,
     Event,
     Leeway,
+    Passed,
     Sizes,
     Span,
     System,
@@ -210,6 +211,9 @@ class Leg(NamedTuple):
         if not self.system.has_breaks:
             return Point(y1, self.memory, tally, gauge, footing)
         y, memory = self.unravel(y1), self.memory
+        if fractions := self.system.recorded_fractions:
+            passed = Passed(t0, t1, frozen(accuracy.rtol), sizes.blur)
+            memory = self.system.record(memory, [at(f)[1] for f in fractions], passed)
         if event is not None:
             y, memory = self.system.switch(event, y, memory)
         y, memory = self.system.cross_break(t1, y, memory)

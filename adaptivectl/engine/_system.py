@@ -24,6 +24,7 @@ class Stop(enum.IntEnum):
     CHATTERING = 6
     REPELLING = 7
     ENDLESS_RESETS = 8
+    MEMORY_FULL = 9
 
 
 class Sizes(NamedTuple):
@@ -48,6 +49,15 @@ class Span(NamedTuple):
     memory: PyTree
     handles: Sequence[tuple[Array, PyTree]]
     sizes: Sizes
+
+
+class Passed(NamedTuple):
+    """A step that is to be recorded, to within `rtol` and the `blur` of each number in `y`."""
+
+    t0: Array
+    t1: Array
+    rtol: Array
+    blur: PyTree
 
 
 class Ending(NamedTuple):
@@ -175,6 +185,15 @@ class System(eqx.Module):
         """
         raise NotImplementedError
 
+    @property
+    def recorded_fractions(self) -> tuple[float, ...]:
+        """The shares of each step at which `record` needs the state. If any, `has_breaks`."""
+        return ()
+
+    def record(self, memory: PyTree, ys: Sequence[PyTree], passed: Passed) -> PyTree:
+        """`memory` with a step in it, given `y` at each of `recorded_fractions`."""
+        raise NotImplementedError
+
     @abc.abstractmethod
     def start_tally(self, y: PyTree, memory: PyTree) -> PyTree:
         """The tally at time 0."""
@@ -216,6 +235,13 @@ class Wrapper(System):
     @property
     def jump_refusal(self) -> str:
         return self.system.jump_refusal
+
+    @property
+    def recorded_fractions(self) -> tuple[float, ...]:
+        return self.system.recorded_fractions
+
+    def record(self, memory: PyTree, ys: Sequence[PyTree], passed: Passed) -> PyTree:
+        return self.system.record(memory, ys, passed)
 
 
 def lesser(a: Array, b: Array | float) -> Array:

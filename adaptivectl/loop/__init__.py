@@ -4,7 +4,7 @@ from ..engine import Change, Events, continuous, is_traced
 from ._angles import has_angles, short_way, wrapped
 from ._balancing import balancing, rank
 from ._closed_loop import ClosedLoop
-from ._controller import Action, Controller
+from ._controller import Action, Controller, Task
 from ._dynamics import Dynamics, State
 from ._hardware import Hardware
 from ._parameters import parameter, parameter_paths, parameter_sign
@@ -13,6 +13,7 @@ from ._plant import Plant, state_scales
 from ._resets import Reset
 from ._slopes import ROUNDING, Local, Slope, beside, in_batches
 from ._snapshot import Snapshot
+from ._trim import Trim
 from .judging._course import Trend
 from .judging._hindsight import TrialBatch, trial_report
 from .judging._reason import Reason

@@ -135,7 +135,7 @@ def _rates(loop: ClosedLoop, points: Any) -> Array:
 
 def _draw_arrows(ax: Axes, loop: ClosedLoop, names: list[str], limits: np.ndarray) -> None:
     hardware, states = loop.hardware, loop.plant.state_names
-    ideal = hardware.sample_time is None and hardware.lag is None
+    ideal = all(v is None for v in (hardware.sample_time, hardware.lag, hardware.longest_delay))
     if not ideal or loop.controller_state_names or sorted(names) != sorted(states):
         return
     order = [states.index(name) for name in names]

@@ -134,7 +134,7 @@ KINDS: dict[str | None, Kind] = {
     "export": Kind(_vector_peaks, lambda _: {"": "trajectory"}),
     "fit": Kind(_estimates, lambda _: {"": "fit_and_residuals"}),
     "bench": Kind(_best_rates, lambda _: {"": "throughput"}),
-    **dict.fromkeys(("margins", "nearest_failure", "estimate_check"), Kind()),
+    **dict.fromkeys(("margins", "nearest_failure", "estimate_check", "trim"), Kind()),
 }
 
 

@@ -135,7 +135,7 @@ class Plan:
             return loop
         low = _changed(loop, {path: v.min(axis=0) for path, v in swept.items()})
         high = _changed(low, {path: v.max(axis=0) for path, v in swept.items()})
-        return low.reserving(high.hardware.delay, low.hardware.sample_time)
+        return low.reserving(high.hardware.longest_delay, low.hardware.sample_time)
 
     @property
     def width(self) -> int:

@@ -1,6 +1,7 @@
 """Study files: a loop, and the arguments of each verb, in TOML."""
 
 import copy
+import dataclasses
 import functools
 import os
 import re
@@ -54,6 +55,7 @@ VERBS = {
     "bench": ("bench",),
     "tune": ("tune",),
     "fit": ("fit",),
+    "trim": ("trim",),
 }
 _SHIPPED = Path(__file__).with_name("shipped")
 _OWN_KEYS = ("format", "description", "parameters", *LOOP_KEYS, *VERBS)
@@ -121,7 +123,12 @@ class Study:
         with located(self.source):
             parts = {k: checked(k, made(given[k]), kinds[k]) for k in LOOP_KEYS if k in given}
             values = checked("parameters", made(given.get("parameters", {})), dict[str, Any])
-            return ac.ClosedLoop(**parts).with_parameters(values)
+            loop = ac.ClosedLoop(**parts).with_parameters(values)
+            if "trim" not in given:
+                return loop
+            kinds, table = verb_keys("trim"), given["trim"]
+            point = ac.trim(loop, **{k: checked(k, made(v), kinds[k]) for k, v in table.items()})
+            return dataclasses.replace(loop, trim=point)
 
     def arguments(self, verb: str, function: Any = None, **overrides: Any) -> dict[str, Any]:
         """What the study gives to the verb's function, or to `function`, after the loop.

@@ -166,7 +166,9 @@ def nudged(
     columns = starts_of(plan, runs)
     sizes = np.repeat(settled.shapes.view.by_state(nudges), COPIES, axis=0)
     travel = wide * SETTLED * np.ptp(visited[runs], axis=1)
-    if Dynamics(loop, Dynamics.default_start(loop)).next_break(jnp.zeros(()), None) is None:
+    dynamics = Dynamics(loop, Dynamics.default_start(loop))
+    # An end state does not hold what is in a delay line.
+    if not dynamics.recorded_fractions and dynamics.next_break(jnp.zeros(()), None) is None:
         names = (*states, *loop.controller_state_names)
         columns |= dict(zip(names, visited[runs, -1].astype(float).T, strict=True))
         sizes = np.hstack([sizes, travel[:, len(states) :]])

@@ -98,8 +98,9 @@ class Stretching(Trial):
 
     @property
     def _has_divergence(self) -> bool:
-        sampled = self.loop.hardware.sample_time is not None
-        return not sampled and self._sizes.size <= _MOST_DIVERGENCE_STATES
+        hardware = self.loop.hardware
+        plain = hardware.sample_time is None and hardware.longest_delay is None
+        return plain and self._sizes.size <= _MOST_DIVERGENCE_STATES
 
     def observe(self, tally: Any, span: Span) -> Any:
         fixed = span._replace(at=lambda fraction: frozen(span.at(fraction)))

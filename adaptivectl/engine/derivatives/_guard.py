@@ -6,7 +6,7 @@ direction, is integrated beside the state and held to the same tolerances.
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import equinox as eqx
@@ -19,6 +19,7 @@ from .._system import (
     Ending,
     Event,
     Leeway,
+    Passed,
     Sizes,
     Span,
     System,
@@ -106,6 +107,12 @@ class Guarded(Wrapper):
 
         y, memory, (noise, _) = self._jumped(jump, y, memory, t, leeway.narrowed(_primal))
         return y, memory, (noise, noise)
+
+    def record(self, memory: PyTree, ys: Sequence[PyTree], passed: Passed) -> PyTree:
+        passed, (own, tangents) = passed._replace(blur=passed.blur[0]), zip(*ys, strict=True)
+        fixed = jax.lax.stop_gradient(passed)
+        pushed = self._push(lambda system, *a: system.record(*a, fixed), memory, (own, tangents))
+        return self.system.record(memory[0], own, passed), pushed
 
     def start_tally(self, y: PyTree, memory: PyTree) -> PyTree:
         return self.system.start_tally(y[0], memory[0])

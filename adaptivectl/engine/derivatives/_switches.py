@@ -18,7 +18,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PyTree
 
 from ..._errors import InputError
-from ...compiler import subroutine
+from ...compiler import in_rings, subroutine, without_rings
 from .._gauge import resolution
 from .._system import (
     Ending,
@@ -69,8 +69,11 @@ def _suspects(nudged: Callable[[Array], System]) -> _Suspects:
     given, held = (Trait.MOVES, Trait.NONE, each(Trait.MOVES, y)), each(Trait.NONE, memory)
     for _ in jax.tree.leaves(memory):  # each break can pass the movement on to one more leaf
         held = jax.tree.map(lambda trait: trait & Trait.MOVES, cross(*given, held)[1])
-    moving = tuple(map(bool, jax.tree.leaves(held)))
-    steps = jumps(field(*given, held))
+    # What is in a ring was looked at as it went in.
+    pairs = zip(jax.tree.leaves(held), in_rings(memory), strict=True)
+    moving = tuple(bool(trait) and not in_ring for trait, in_ring in pairs)
+    recorded = eqx.filter_eval_shape(lambda size: bool(nudged(size).recorded_fractions), zero)
+    steps = jumps(field(*given, each(Trait.MOVES, memory) if recorded else held))
     return _Suspects(steps, jumps(cross(*given, held)) or (steps and any(moving)), moving)
 
 
@@ -284,7 +287,7 @@ class Watched(Wrapper):
             y, moving = _changed(between(then, now, fraction), share)
             memory = jax.tree.unflatten(tree, eqx.combine(moving, leaves))
             rate = self.system.plain_field(span.at(1.0)[0], y, memory)
-            return rate, self.system.cross_break(span.t1, y, memory)
+            return rate, without_rings(self.system.cross_break(span.t1, y, memory))
 
         return (_bisect(following, span.t1)[0] > 0).any() | _fine_stairs(following, span.t1)
 

@@ -17,6 +17,7 @@ class Reason(enum.IntEnum):
     CHATTERING = Stop.CHATTERING.value
     REPELLING = Stop.REPELLING.value
     ENDLESS_RESETS = Stop.ENDLESS_RESETS.value
+    DELAY_LINE_FULL = Stop.MEMORY_FULL.value
 
     @property
     def description(self) -> str:
@@ -31,6 +32,10 @@ _DESCRIPTIONS = {
     Reason.NAN: "the model gave NaN or infinity; check its roots, logarithms and divisions",
     Reason.STEP_TOO_SMALL: "the step shrank to nothing, as it does at a singularity",
     Reason.STEP_LIMIT: "the solver ran out of steps; raise `max_steps` or loosen `rtol`",
+    Reason.DELAY_LINE_FULL: (
+        "the signal changed too often within one delay for the delay line to hold; raise "
+        "Hardware's `queue` above 1,024, or loosen `rtol`"
+    ),
     Reason.CHATTERING: (
         "the loop is chattering on a switch that it cannot slide along; give it a sample time, "
         "or replace the switch by a boundary layer such as tanh(s / width)"

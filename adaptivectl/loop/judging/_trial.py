@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Self
 
 import equinox as eqx
@@ -13,7 +13,7 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PyTree
 
-from ...engine import Ending, Event, Events, Leeway, Sizes, Span, System, frozen
+from ...engine import Ending, Event, Events, Leeway, Passed, Sizes, Span, System, frozen
 from .._closed_loop import ClosedLoop
 from .._dynamics import Dynamics, Held, State
 from .._hybrid import Hybrid, Memory, Switched, evaluate, held_in
@@ -23,6 +23,7 @@ from .._snapshot import Snapshot
 from ..measuring._metric import Interval, Metric
 from ..revisions._revision import revision
 from ..waveforms import earliest
+from ._reason import Reason
 from ._verdict import Record, Verdict, blurred
 
 
@@ -110,7 +111,7 @@ class Trial(System):
 
     @property
     def has_breaks(self) -> bool:
-        if self.loop.hardware.sample_time is not None or self.has_guards:
+        if Dynamics(self.loop, self.t1).holds or self.has_guards:
             return True
         return eqx.filter_eval_shape(Trial.next_break, self, self.t1, None) is not None
 
@@ -128,7 +129,8 @@ class Trial(System):
     def _first(self) -> tuple[_Flow, Held | None]:
         dynamics, t = self.dynamics, jnp.zeros_like(self.t1)
         flat, unravel = ravel_pytree(dynamics.initial_controller_state())
-        state, held = dynamics.initial(unravel(self._overridden(flat, "controller_state")))
+        own = unravel(self._overridden(flat, "controller_state"))
+        state, held = dynamics.initial(own, self.t1)
         integrals = jax.eval_shape(self.field, t, _Flow(state, {}), held).integrals
         return self.cross_break(t, _Flow(state, jax.tree.map(jnp.zeros_like, integrals)), held)
 
@@ -152,6 +154,15 @@ class Trial(System):
         held = self.dynamics.tick(t, y.state, held)
         return y, memory._replace(held=held) if isinstance(memory, Switched) else held
 
+    @property
+    def recorded_fractions(self) -> tuple[float, ...]:
+        return Dynamics(self.loop, self.t1).recorded_fractions
+
+    def record(self, memory: Memory, ys: Sequence[_Flow], passed: Passed) -> Memory:
+        states, passed = [y.state for y in ys], passed._replace(blur=passed.blur.state)
+        held = self.dynamics.record(held_in(memory), states, passed)
+        return memory._replace(held=held) if isinstance(memory, Switched) else held
+
     def guards(self, t: Array, y: _Flow, memory: Switched, leeway: Leeway) -> Array:
         return self._hybrid(y, memory).guards(t, memory, leeway.narrowed(_state))
 
@@ -169,9 +180,10 @@ class Trial(System):
         return evaluate(self.dynamics, t, y.state, memory)[1]
 
     def watched(self, t: Array, y: _Flow, memory: Memory) -> PyTree:
-        reference = self.loop.reference and self.loop.reference(t)
+        loop = self.dynamics.quiet
+        reference = loop.reference and loop.reference(t)
         rate, now, feeds = self._hybrid(y, memory).on_one_side(t, memory)
-        return self._flow(rate, now), reference, self.loop.plant.limits(t, y.state.x), feeds
+        return self._flow(rate, now), reference, loop.plant.limits(t, y.state.x), feeds
 
     @property
     def reads_within_steps(self) -> bool:
@@ -207,9 +219,9 @@ class Trial(System):
         tallies = {name: metric.start(now) for name, metric in self.metrics.items()}
         record = self._verdict.start(y.state, memory, scales and scales.state)
         if not isinstance(memory, Switched):
-            return _Tally(record, tallies, None, None)
+            return _Tally(record, tallies, None, _fault(memory))
         events = Events.none(self.events_listed, now.t) if self.events_listed else None
-        return _Tally(record, tallies, events, frozen(memory.modes.fault))
+        return _Tally(record, tallies, events, _fault(memory))
 
     def observe(self, tally: _Tally, span: Span) -> _Tally:
         step = Interval(
@@ -227,11 +239,11 @@ class Trial(System):
             may_jump=self.has_breaks,
         )
         if not isinstance(span.memory, Switched):
-            return _Tally(record, tallies, None, None)
+            return _Tally(record, tallies, None, _fault(span.memory))
         modes, events = frozen(span.memory.modes), tally.events
         if events is not None:
             events = events.adding(span.t0, modes.change, modes.surface)
-        return _Tally(record, tallies, events, modes.fault)
+        return _Tally(record, tallies, events, _fault(span.memory))
 
     def check(self, y: _Flow, tally: _Tally) -> Array:
         reason = self._verdict.check(y.state, tally.verdict)
@@ -265,6 +277,14 @@ class Trial(System):
 def _has_guards(trial: Trial) -> bool:
     y, held = trial._first()
     return trial._hybrid(y, held).has_surfaces
+
+
+def _fault(memory: Memory) -> Array | None:
+    """The `Reason` to stop that the memory shows, if it can show one."""
+    fault = frozen(memory.modes.fault) if isinstance(memory, Switched) else None
+    if (overfull := Dynamics.is_overfull(held_in(memory))) is None:
+        return fault
+    return jnp.where(overfull, Reason.DELAY_LINE_FULL, jnp.zeros(()) if fault is None else fault)
 
 
 def _remembered(at: Callable[[Any], Snapshot]) -> Callable[[Any], Snapshot]:

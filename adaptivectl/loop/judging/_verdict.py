@@ -187,7 +187,7 @@ class Verdict(NamedTuple):
 
     def _swing(self, now: Snapshot) -> list[Array]:
         """How far the reference has moved, which is a scale for an error that is taken from it."""
-        loop = self.dynamics.loop
+        loop = self.dynamics.quiet
         own = loop.controller and type(loop.controller).tracking_error != Controller.tracking_error
         if loop.reference is None or own:
             return []
@@ -236,9 +236,7 @@ class Verdict(NamedTuple):
         clear = course.now.size > _CLEAR_OF_BLUR * blur
         # A constant such as sin(pi) leaves an offset that is rounding, though it is smooth.
         resting = clear & course.resting & (course.now.size > resolution(t.dtype) * scale)
-        hardware = self.dynamics.loop.hardware
-        noisy = hardware.noise is not None or hardware.quantisation is not None
-        growing = clear & course.growing(error, noisy=noisy)
+        growing = clear & course.growing(error, noisy=self.dynamics.is_noisy)
         inner = _at_least(self._inner(now, sizes.peak), record.peaks)
         swelling, runaway = course.inner_growth(
             self._inner(began, jax.tree.map(abs, frozen(first[0]))), inner

@@ -204,10 +204,11 @@ class Stretch(System):
     def _seen(self, index: Array, x: Array) -> Array:
         plant, t = self.plant, _at([self.page.times], index)[0]
         known = dict(zip(plant.state_names, x, strict=True))
-        outputs = _vector(plant, "outputs", plant.outputs(t, x), "output")
+        u = _at(self.page.inputs, index)
+        outputs = _vector(plant, "outputs", plant.measure(t, x, u), "output")
         known |= zip(plant.output_names, outputs, strict=True)
         if not known.keys() >= set(self.measured):
-            known = plant.signals(t, x, _at(self.page.inputs, index)) | known
+            known = plant.signals(t, x, u) | known
         return _with_finite_slope(jnp.stack([jnp.reshape(known[n], ()) for n in self.measured]))
 
     def _scored(self, tally: _Tally, x: Array, due: Array) -> _Tally:

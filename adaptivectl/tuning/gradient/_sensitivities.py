@@ -135,7 +135,10 @@ class Sensitivities:
                 block[:, columns] = postponed(block[:, columns], self.sweep.trial.t1)
                 return block
 
-            slopes = self._measure(count, untied, None).slopes
+            later = self._measure(count, untied, None)
+            slopes = np.where(
+                (later.reason == measured.reason)[:, None, None], later.slopes, np.nan
+            )
             measured.slopes[..., self._timing] = slopes[..., self._timing]
         return measured
 
