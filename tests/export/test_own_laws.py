@@ -168,7 +168,7 @@ def test_the_code_does_not_grow_with_the_number_of_weights(tmp_path):
 
 def test_matrix_products_need_no_tables_of_indices(tmp_path):
     law = agrees(lambda x, w, p: p[:4] @ p[:4] * x[0] + jnp.outer(p[8:] @ x, p[8:] @ x), tmp_path)
-    assert "order" not in law.code
+    assert re.findall(r"short (order.*) =", law.code) == ["order[12]"]  # that of the rolled w
 
 
 @pytest.mark.parametrize("size", [1e-6, 1e6])
