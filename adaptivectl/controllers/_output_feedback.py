@@ -208,7 +208,9 @@ class OutputFeedbackMRAC(Controller):
         check_shape("reference", wanted, (1,), why="OutputFeedbackMRAC follows one number")
         # The reference is an angle too only if the model's steady gain is one.
         follows = jnp.abs(self.numerator[-1] / self.denominator[-1] - 1) <= 1e-6
-        wanted = jnp.where(follows, wanted + (wrapped(wanted - model, r) - (wanted - model)), wanted)
+        wanted = jnp.where(
+            follows, wanted + (wrapped(wanted - model, r) - (wanted - model)), wanted
+        )
         error = self.tracking_error(t, x, state, r)
         y, drive = model + error, design.per_reference * wanted
         omega = phi = jnp.concatenate([state["input_filter"], state["output_filter"], y, drive])

@@ -172,6 +172,7 @@ class Leg(NamedTuple):
             return found[1:]
 
         # A switch is cause enough for an error, and must not be taken for rounding.
+        doubted |= point.footing is not None  # on a surface, rounding comes and goes
         wanted = doubted & (marks(gauge).error > 1) & (brief | ~sight.crossed)
         return marks, lambda: Gauge(gauge.peak, *_only_if(wanted, raised, gauge[1:], axis))
 

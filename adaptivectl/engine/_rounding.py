@@ -15,7 +15,7 @@ import numpy as np
 from jaxtyping import Array
 
 from ._system import random_shares
-from .events._program import Operation, Program
+from .events._program import Operation, Program, has_own_derivative
 
 _SUMS = {"add", "sub", "add_any", "dot_general", "reduce_sum", "cumsum"}
 
@@ -28,7 +28,7 @@ def rounding_in(
     Random changes can cancel by chance, so each new positive `seed` draws others.
     """
     share, mix = _share(t), jnp.sin(1e3 * jnp.log(seed))
-    program, random = Program(field, t, y), np.random.default_rng(0)
+    program, random = Program(field, t, y, whole=has_own_derivative), np.random.default_rng(0)
 
     def shares(like: Any) -> Any:
         return random_shares(random, like) + mix * random_shares(random, like)

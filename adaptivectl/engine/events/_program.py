@@ -126,6 +126,11 @@ class Program:
         return carry + [self._add("stack", {}, own, [kind], _stack)[0] for kind, *own in columns]
 
 
+def has_own_derivative(equation: Any) -> bool:
+    """Whether inlining it would lose a rule for its derivative."""
+    return equation.primitive.name in ("custom_jvp_call", "custom_vjp_call")
+
+
 def _is_worth_unrolling(scan: Any) -> bool:
     """A loop that gives only whole numbers is a search, whose result says all there is to see."""
     real = any(jnp.issubdtype(v.aval.dtype, jnp.floating) for v in scan.outvars)

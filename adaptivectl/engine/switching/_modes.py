@@ -120,7 +120,7 @@ class Switching(NamedTuple):
     def start(self, y: Array) -> Modes:
         layout, (self, y) = self.layout, frozen((self, y))
         t, zeros = jnp.zeros_like(self.t1), jnp.zeros_like(y, shape=layout.count)
-        stance = Stance(zeros + 1, zeros, jnp.zeros_like(y, shape=(layout.resets, y.size)))
+        stance = Stance(zeros + 1, zeros, zeros, jnp.zeros_like(y, shape=(layout.resets, y.size)))
         above = self.motion(t, y, stance)
         level = above.level
         zero = ~layout.is_reset & (layout.squares(level) == 0)
@@ -227,7 +227,10 @@ class Switching(NamedTuple):
         burst = jnp.where(hurried, old.burst + 1, 0)
         endless = (crowding & fires & ~slowed).any() | (fires.any() & (burst > _MOST_AT_ONCE))
         fault = jnp.where(burst > _MOST_AT_ONCE, _number(Stop.CHATTERING, t), old.fault)
-        new = Stance(mode, pace, impulse)
+        tolerance = abs(shaken.level - before.level) * (1 / _DRIFT)
+        tolerance += pace * (_crowded(y) * fixed.t1) ** 2
+        blunt = jnp.where(leaves & (stance.mode == Mode.TANGENT), tolerance, stance.blunt)
+        new = Stance(mode, pace, jnp.where(which & ~leaves, 0, blunt), impulse)
         return y, frozen(
             Modes(
                 new,

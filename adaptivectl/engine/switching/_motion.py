@@ -45,11 +45,13 @@ class Model(eqx.Module):
 
 class Stance(NamedTuple):
     """For each surface its `mode`, and the `pace` at which it was met, which is a scale for the
-    rate of its constraint. For each reset, the direction of its last `impulse`.
+    rate of its constraint. A level that leaves zero with no speed has its root made `blunt`, or
+    that would be infinitely stiff. For each reset, the direction of its last `impulse`.
     """
 
     mode: Array
     pace: Array
+    blunt: Array
     impulse: Array
 
     @property
@@ -129,18 +131,18 @@ class _Reader:
     def __init__(self, model: Model, t: Array, y: Array, stance: Stance, on: Array) -> None:
         self.model, self.stance, self.sites = model, stance, Sites(model.results, t, y)
         count = self.sites.count
-        self.on, held = on[:count], stance.held[:count]
+        self.on, self.blunt, held = on[:count], frozen(stance.blunt), stance.held[:count]
         # The held switches flip one after another, so that the differences add up to the whole.
         flips = np.where(np.arange(count + 1)[:, None] > np.arange(count), -1, 1).astype(y.dtype)
         self.chain = jnp.where(held, flips, stance.side[:count])
 
     def levels(self, t: Array, y: Array) -> Array:
-        own = self.sites.run(t, y, self.chain[0], self.on, written=True)[1]
+        own = self.sites.run(t, y, self.chain[0], self.on, blunt=self.blunt)[1]
         return jnp.concatenate([own, self.model.resets(t, y)[0]])
 
     def sides(self, t: Array, y: Array) -> tuple[list[Array], list[Array | None]]:
         """The middle of each result and, if it varies, half its jump at each switch."""
-        run = functools.partial(self.sites.run, t, y, on=self.on, written=True)
+        run = functools.partial(self.sites.run, t, y, on=self.on, blunt=self.blunt)
         first, base = run(self.chain[0])
         if not self.sites.count:
             return first, [None] * len(first)

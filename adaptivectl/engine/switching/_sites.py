@@ -11,7 +11,7 @@ from jax.extend import core
 from jaxtyping import Array
 
 from .._system import is_traced
-from ..events._program import Operation, Program
+from ..events._program import Operation, Program, has_own_derivative
 
 # Each surface costs one more run of the model, and a row of a linear system.
 MOST_SURFACES = 16
@@ -36,9 +36,8 @@ def continuous[**P, R](function: Callable[P, R]) -> Callable[P, R]:
 
 
 def _stays_whole(equation: Any) -> bool:
-    """So does a function with its own rule for derivatives, which inlining would lose."""
-    name = equation.primitive.name
-    return name.startswith("custom_") or (name == "jit" and equation.params["name"] in _LEFT_WHOLE)
+    named = equation.primitive.name == "jit" and equation.params["name"] in _LEFT_WHOLE
+    return named or has_own_derivative(equation)
 
 
 class _Level(NamedTuple):
@@ -189,15 +188,16 @@ class Sites:
         on: Array,
         *,
         base: Array | None = None,
-        written: bool = False,
+        blunt: Array | None = None,
     ) -> tuple[list[Array], Array]:
         """The model's results and its levels, with each switch on the side given.
 
         A surface that the state is `on` equals zero. A level that a switch feeds takes its own
-        side if its sign is not that of its `base`. Just past a surface, the side that is held may
-        have no value, and with `written` it takes that of the model as written.
+        side if its sign is not that of its `base`. With `blunt`, the results hold a little past a
+        surface: a side with no value there takes that of the model as written, and a level's
+        absolute value is zero. It rises from there as a square, until the level is about `blunt`.
         """
-        program = self._program
+        program, written = self._program, blunt is not None
         known, levels = program.constants | {0: t, 1: y}, {}
         plain = dict(known)
         for operation in program.operations:
@@ -210,7 +210,9 @@ class Sites:
                 if base is not None and self._switched.intersection(site.level[:2]):
                     flipped = ~held & (level * base[place].reshape(shape) < 0)
                     side = jnp.where(flipped, jnp.sign(level), side)
-                results = self._held(operation, site, known, site.sense * side, held, written)
+                results = self._held(operation, site, known, site.sense * side, held)
+                if blunt is not None and operation.name == "abs":
+                    results = [_blunted(results[0], blunt[place].reshape(shape))]
             else:
                 results = _finite_slope(operation, given)
             if written:
@@ -236,13 +238,12 @@ class Sites:
         known: dict[int, Any],
         side: Array,
         on: Array,
-        written: bool,
     ) -> Sequence[Array]:
         given = [known[number] for number in operation.inputs]
         if operation.name == "sign":
             return [side.astype(given[0].dtype)]
         if operation.name == "abs":  # zero on the surface, or the root of its noise would push
-            return [jnp.where(on, 0, abs(given[0]) if written else side * given[0])]
+            return [jnp.where(on, 0, side * given[0])]
         if operation.name in _EQUALITIES:
             return [on if operation.name == "eq" else ~on]
         if operation.name in _ORDERINGS:
@@ -257,6 +258,10 @@ class Sites:
                 *(side if k == place else known[n] for k, n in enumerate(step.inputs))
             )
         return [jnp.broadcast_to(side, self._program.types[operation.outputs[0]].shape)]
+
+
+def _blunted(size: Array, within: Array) -> Array:
+    return jnp.where(size > 0, size * (size / jnp.where(size > 0, size + within, 1)), 0)
 
 
 def _finite_slope(operation: Operation, given: list[Any]) -> Sequence[Any]:
