@@ -94,7 +94,7 @@ def in_closed_loop(loop, x0, samples, command):
     """The plant's states and the commands, with SciPy between the calls of `command(t, y)`."""
     period, x = float(loop.hardware.sample_time), np.array(x0, float)
     rate = jax.jit(lambda t, x, u: loop.plant.dynamics(t, x, loop.hardware.demand(u)))
-    outputs, states, commands = jax.jit(lambda t, x: loop.plant.outputs(t, x)), [], []
+    outputs, states, commands = jax.jit(lambda t, x: loop.plant.measure(t, x, None)), [], []
     for t in np.arange(samples) * period:
         states.append(x)
         commands.append(command(t, np.asarray(outputs(t, x))))
@@ -112,6 +112,12 @@ def _chain(law, order=2, reference=None, **hardware):
 def _model_reference(kind, features=None, modifications=()):
     law = kind([[0, 1], [-4, -2]], [0, 4], 2, features=features, modifications=modifications)
     return sampled(plants.WingRock(), law, ac.waveforms.Sine(0.5, 3)), [0.6, 0.2]
+
+
+def _in_trim(law):
+    plant = plants.StateSpace([[0, 1], [-2, -3]], [0, 1])
+    point, hardware = ac.trim(plant, hold={"x1": 0.5}), ac.Hardware(sample_time=0.01)
+    return ac.ClosedLoop(plant, law, _SINE, hardware=hardware, trim=point), point.x
 
 
 def _paper(make, variant):
@@ -134,6 +140,8 @@ SHIPPED = {
     "neuron": lambda: _chain(controllers.SingleNeuron([1, 0.5, 0.5], 10), 3),
     "modified neuron": lambda: _chain(controllers.SingleNeuron([1, 0.5], 10, _MODIFICATIONS)),
     "PID": lambda: _chain(controllers.PID(6, 3, 4, limit=1.5), reference=_SINE),
+    "PID with limits": lambda: _chain(controllers.PID(6, 3, 4), 2, _SINE, minimum=0, maximum=1),
+    "PID in trim": lambda: _in_trim(controllers.PID(6, 3, 4)),
     "LQR": lambda: _chain(controllers.LQR(plants.IntegratorChain(2), limit=0.3), reference=_SINE),
     "feedback": lambda: _chain(controllers.StateFeedback([4, 2], limit=1)),
     "linear": lambda: _chain(controllers.Linear(-8, 1, -70, 10), reference=_SINE),
@@ -148,6 +156,9 @@ SHIPPED = {
     "400 weights": lambda: _model_reference(controllers.DirectMRAC, _GRID, _MODIFICATIONS[-1:]),
     "indirect": lambda: _model_reference(
         controllers.IndirectMRAC, None, (adaptation.Projection(lower=-0.02, upper=0.02),)
+    ),
+    "output feedback": lambda: _chain(
+        controllers.OutputFeedbackMRAC([4], [1, 3, 4], plant_gain=1, amplitude=0.5), 2, _SINE
     ),
     "two stages": lambda: (
         sampled(plants.BallAndBeam(), controllers.TwoStageNeural(), 0.5, 1e-3),

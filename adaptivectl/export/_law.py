@@ -1,22 +1,26 @@
 """What a processor does at each sample, as functions of plain arrays.
 
-They run the simulation's own code, with the sensors taken out.
+They run the very `Processor` that the simulation does.
 """
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple, get_args
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PyTree
+from jaxtyping import Array
 
 from .._errors import InputError, unknown
-from ..loop import ClosedLoop, Dynamics, Waveform, is_traced
-from ..loop._dynamics import _nudged
+from ..compiler import coupling
+from ..loop import ClosedLoop, Waveform, is_traced
+from ..loop._circuit import Circuit
 from ..loop._parameters import with_field
+from ..loop._processor import Memory
+from ..loop._sampling import nudged
+from ..loop.waveforms import Constant, Noise
 from ..runs._plan import check_loop
 
 Precision = Literal["float32", "float64"]
@@ -39,40 +43,62 @@ class Readings(NamedTuple):
     probe: Any
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _derivative(order: int, rows: Array, probe: Array, elapsed: Array) -> Array:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _derivative(moves: Any, order: int, rows: Array, probe: Array, elapsed: Array) -> Array:
     if order >= MOST_ORDERS:
         raise InputError(
             f"The law reads derivative {order} of the reference, and a caller can supply up to "
             f"{MOST_ORDERS - 1}. {BUILD_IT_IN}"
         )
-    return rows[order] + probe * elapsed
+    return rows[order] + jnp.where(moves(order), probe * elapsed, 0)
 
 
 @_derivative.defjvp
-def _derivative_in_time(order: int, at: Any, along: Any) -> tuple[Array, Array]:
-    return _derivative(order, *at), _derivative(order + 1, *at) * along[2]
+def _derivative_in_time(moves: Any, order: int, at: Any, along: Any) -> tuple[Array, Array]:
+    return _derivative(moves, order, *at), _derivative(moves, order + 1, *at) * along[2]
 
 
 class _Supplied(Waveform):
-    """A reference that is known only at `now`, with its derivatives."""
+    """A reference that is known only at `now`, with its derivatives.
+
+    It depends on time wherever the loop's own does, which `moves(order)` says. The default
+    `next_state` looks at that, and must choose the step that it chose in the simulation.
+    """
 
     _now: Array
     _rows: Array
     _probe: Array
+    _moves: Callable[[int], np.ndarray] = eqx.field(static=True)
 
     def at(self, t: Array) -> Array:
-        return _derivative(0, self._rows, self._probe, t - self._now)
+        return _derivative(self._moves, 0, self._rows, self._probe, t - self._now)
 
     def next_jump(self, t: Array) -> Array:
         return self._probe
 
 
-class _Processor(Dynamics):
-    """Is given the measurement wherever the simulation has the plant's state."""
+def _moving_entries(reference: Waveform, order: int) -> np.ndarray:
+    def derivative(t: Array, _: None, waveform: Waveform) -> Array:
+        return waveform.derivative(t[0], order)
 
-    def _sensed(self, t: Array, x: Array, sample: Array | None) -> Array:
-        return x
+    arrays, rest = eqx.partition(reference, eqx.is_inexact_array)
+    arrays = jax.tree.map(lambda array: np.asarray(array, jnp.result_type(float)), arrays)
+    return coupling(derivative, jnp.zeros(1), None, eqx.combine(arrays, rest)).depends[:, 0]
+
+
+def _without_noise(reference: Waveform) -> Waveform:
+    def silent(part: Any) -> Any:
+        return Constant(np.zeros(part.deviation.shape)) if isinstance(part, Noise) else part
+
+    return jax.tree.map(silent, reference, is_leaf=lambda part: isinstance(part, Noise))
+
+
+def named_memory(memory: Memory) -> dict[str, Any]:
+    """The law's state by the path of each array, and then whatever else the processor keeps."""
+    own = jax.tree.leaves_with_path(memory.state)
+    named = {jax.tree_util.keystr(p, simple=True, separator=".") or "w": leaf for p, leaf in own}
+    others = jax.tree.leaves_with_path(memory._replace(state=None))
+    return named | {jax.tree_util.keystr(path).lstrip("."): leaf for path, leaf in others}
 
 
 class Law:
@@ -103,11 +129,14 @@ class Law:
             )
         if is_traced(loop):
             raise InputError("loop is traced by JAX. Call this outside jit, vmap and grad.")
+        self.references = 0
+        if reference_from == "caller" and loop.reference is not None:
+            loop = with_field(loop, "reference", _without_noise(loop.reference))
+            self.references = jax.eval_shape(lambda: loop.reference(0.0)).size
+            self._moves = functools.cache(functools.partial(_moving_entries, loop.reference))
         self.loop, self.real = loop, np.dtype(precision)
         self.sample_time = float(loop.hardware.sample_time)
         self.parameters = self.rounded(loop.parameters)
-        supplied = reference_from == "caller" and loop.reference is not None
-        self.references = loop.shapes().signals["reference"].size if supplied else 0
 
     @property
     def name(self) -> str:
@@ -131,32 +160,33 @@ class Law:
 
     def time(self, number: Any, sample_time: Any) -> Array:
         """The time that the law is told at a sample."""
-        return _nudged(jnp.asarray(number * sample_time))
+        return nudged(jnp.asarray(number * sample_time))
 
-    def start(self, parameters: Mapping[str, Any], readings: Readings) -> PyTree:
-        """The state before the first sample."""
+    def start(self, parameters: Mapping[str, Any], readings: Readings) -> tuple[Array, Memory]:
+        """The command and the memory from before the first sample."""
         now = jnp.zeros_like(readings.probe)
-        return self._processor(parameters, now, readings).initial_controller_state()
+        circuit = self._circuit(parameters, now, readings)
+        processor = circuit.processor
+        return circuit.idle(now), processor.start(processor.initial_state(now, readings.measured))
 
     def step(
-        self, parameters: Mapping[str, Any], number: Any, state: PyTree, readings: Readings
-    ) -> tuple[Array, PyTree]:
-        """The command at sample `number`, and the state for the next."""
+        self, parameters: Mapping[str, Any], number: Any, memory: Memory, readings: Readings
+    ) -> tuple[Array, Memory]:
+        """The command at sample `number`, and the memory for the next."""
         now = self.time(number, parameters[SAMPLE_TIME])
-        processor = self._processor(parameters, now, readings)
-        held: Any = processor.initial(state)[1]
-        last = held.sampled._replace(number=number)
-        sampled = processor._sample(now, readings.measured, last)
-        return sampled.queue[0], sampled.next_state
+        processor = self._circuit(parameters, now, readings).processor
+        action, _, memory = processor.step(now, readings.measured, memory)
+        return action.u, memory
 
-    def _processor(self, parameters: Mapping[str, Any], now: Array, given: Readings) -> _Processor:
+    def _circuit(self, parameters: Mapping[str, Any], now: Array, given: Readings) -> Circuit:
         loop = self.loop.with_parameters(parameters)
         if self.references:
-            loop = with_field(loop, "reference", _Supplied(now, given.reference, given.probe))
-        return _Processor(loop, given.measured)
+            supplied = _Supplied(now, given.reference, given.probe, self._moves)
+            loop = with_field(loop, "reference", supplied)
+        return Circuit(loop)
 
-    def traced(self) -> tuple[Any, Any, PyTree]:
-        """`start` and `step` as jaxprs, and the shapes of the state."""
+    def traced(self) -> tuple[Any, Any, Memory]:
+        """`start` and `step` as jaxprs, and the shapes of the memory."""
         readings, paths = self.readings(), list(self.parameters)
 
         def by_position(function: Any) -> Any:
@@ -165,11 +195,11 @@ class Law:
         values = list(self.parameters.values())
         try:
             with self.in_precision():
-                start, state = jax.make_jaxpr(by_position(self.start), return_shape=True)(
+                start, (_, memory) = jax.make_jaxpr(by_position(self.start), return_shape=True)(
                     values, readings
                 )
                 step = jax.make_jaxpr(by_position(self.step))(
-                    values, readings.probe, state, readings
+                    values, readings.probe, memory, readings
                 )
         except AttributeError as error:
             if not isinstance(error.obj, _Supplied):
@@ -178,4 +208,4 @@ class Law:
                 f"{self.name} reads r.{error.name}, and a caller supplies only the reference's "
                 f"values and derivatives. {BUILD_IT_IN}"
             ) from None
-        return start, step, state
+        return start, step, memory

@@ -9,16 +9,16 @@ import numpy as np
 from .._errors import InputError, unknown
 from ..compiler import Unsupported
 from ..compiler.targets.c import Level, Node, Reading, Tidying, flat, needed
-from ..loop._snapshot import named_parts
-from ._law import BUILD_IT_IN, SAMPLE_TIME, Law
+from ._law import BUILD_IT_IN, SAMPLE_TIME, Law, named_memory
 
 
 class Program:
     """Each attribute that stands for numbers is an array of nodes.
 
     **Attributes:** the inputs `parameters` (by path: those that the law reads and that can
-    change), `number`, `state` (by name), `measured` and `reference`; the results `first_state`,
-    `next_state` and `command`; `fixed`, the paths of the parameters that became constants.
+    change), `number`, `state` (by name), `measured` and `reference`; the results `idle` and
+    `first_state`, from before the first sample, and `command` and `next_state`; `fixed`, the paths
+    of the parameters that became constants.
     """
 
     def __init__(self, law: Law, fixed: Sequence[str] = ()) -> None:
@@ -47,7 +47,7 @@ class Program:
         given = [reading.inputs(like, Level.STEP) for like in law.readings()]
         number = reading.inputs(law.real.type(0), Level.STEP)
         state = [reading.inputs(like, Level.STEP) for like in jax.tree.leaves(shapes)]
-        first = reading.call(start, [*reading.parameters, *given])
+        idle, *first = reading.call(start, [*reading.parameters, *given])
         command, *following = reading.call(step, [*reading.parameters, number, *state, *given])
 
         known, consumed = reading.worked_out()
@@ -57,15 +57,15 @@ class Program:
         tidying = Tidying(reading.origins, known, law.real)
         self.graph, self.origins = tidying.graph, tidying.origins
         tidying.include(
-            flat([*reading.parameters, number, *given, *state, *first, command, *following])
+            flat([*reading.parameters, number, *given, *state, idle, *first, command, *following])
         )
         copy = tidying.copy_of
-        names = list(named_parts(shapes))
+        names = list(named_memory(shapes))
         self.state, self.first_state, self.next_state = (
             {name: copy(array) for name, array in zip(names, arrays, strict=True) if array.size}
             for arrays in (state, first, following)
         )
-        self.number, self.command = copy(number), copy(command)
+        self.number, self.idle, self.command = map(copy, (number, idle, command))
         self.measured, rows, probe = map(copy, given)
         read = inputs_of(self.results)
         if probe.item() in read:
@@ -84,7 +84,9 @@ class Program:
 
     @property
     def results(self) -> list[Node]:
-        return flat([*self.first_state.values(), self.command, *self.next_state.values()])
+        return flat(
+            [self.idle, *self.first_state.values(), self.command, *self.next_state.values()]
+        )
 
     def _check_range(self, path: str) -> None:
         value, limits = np.abs(np.asarray(self.law.loop.parameters[path])), np.finfo(self.law.real)

@@ -130,11 +130,10 @@ class Source:
         return self._static("start", function, "Sets the law's state to its first value.")
 
     def _init(self) -> str:
-        zeros = np.full(self._program.command.shape, self._program.number.item().like(0))
-        function = self._function(list(zeros))
-        function.write("state->sample = 0U;", "state->skipped = 0U;")
-        function.assign(Array("state->command", zeros.shape), zeros)
-        function.write(*self._calls.values())
+        idle = self._program.idle
+        function = self._function(list(idle), *self._kept())
+        function.write("state->sample = 0U;", "state->skipped = 0U;", *self._calls.values())
+        function.assign(Array("state->command", idle.shape), idle)
         return self._public("init", function, _ARGUMENTS[:4])
 
     def _step(self) -> str:

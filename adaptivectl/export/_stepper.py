@@ -10,6 +10,7 @@ from jaxtyping import PyTree
 from .._errors import InputError
 from ..loop import ClosedLoop
 from ..loop._controller import shaped_like
+from ..loop._processor import Memory
 from ._interface import Interface
 from ._law import SAMPLE_TIME, Law, ReferenceSource
 from ._program import Program
@@ -32,19 +33,21 @@ class Stepper:
         signals = Interface(Program(law), "law").signals if law.references else {}
         self._references = [signal.name for signal in signals.get("reference", ())]
         self._start, self._step = jax.jit(law.start), jax.jit(law.step)
-        self.sample, self.skipped, self._state = 0, 0, None
-        self._command = np.zeros(len(loop.plant.input_names))
+        self.sample, self.skipped = 0, 0
+        self._memory: Memory | None = None
         with law.in_precision():
-            self._blank = jax.device_get(self._start(self._parameters, law.readings()))
+            started = self._start(self._parameters, law.readings())
+            self._command, self._blank = jax.device_get(started)
             self._step(self._parameters, np.float64(0), self._blank, law.readings())
 
     @property
     def state(self) -> PyTree:
-        return self._state
+        return self._memory and self._memory.state
 
     @state.setter
     def state(self, value: PyTree) -> None:
-        self._state = jax.device_get(shaped_like("The state", value, self._blank))
+        state = jax.device_get(shaped_like("The state", value, self._blank.state))
+        self._memory = (self._memory or self._blank)._replace(state=state)
 
     def set_parameters(self, values: Mapping[str, Any]) -> None:
         """Change parameters from the next sample on, as in {"controller.eta": 5}."""
@@ -64,19 +67,17 @@ class Stepper:
         measured = _vector("measured", measured, law.loop.plant.output_names)
         readings = law.readings(measured, _vector("reference", reference, self._references))
         with law.in_precision():
-            state = self._state
-            if state is None:
-                state = self._start(self._parameters, readings)
-            results = self._step(self._parameters, np.float64(self.sample), state, readings)
-        command, state = jax.device_get(results)
-        pairs = zip(jax.tree.leaves(state), jax.tree.leaves(self._blank), strict=True)
+            memory = self._memory or jax.device_get(self._start(self._parameters, readings)[1])
+            results = self._step(self._parameters, np.float64(self.sample), memory, readings)
+        command, memory = jax.device_get(results)
+        pairs = zip(jax.tree.leaves(memory), jax.tree.leaves(self._blank), strict=True)
         checked = [
             *readings,
             command,
             *(part for part, first in pairs if not np.isinf(first).any()),
         ]
         if all(np.isfinite(values).all() for values in checked):
-            self._command, self._state, self.skipped = command, state, 0
+            self._command, self._memory, self.skipped = command, memory, 0
         else:
             self.skipped += 1
         self.sample += 1

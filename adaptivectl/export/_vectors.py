@@ -9,9 +9,8 @@ import numpy as np
 
 from .._errors import InputError, whole_number
 from ..loop import Dynamics, state_scales
-from ..loop._snapshot import named_parts
 from ..runs._simulate import Run, simulate
-from ._law import Law, Readings
+from ._law import Law, Readings, named_memory
 from ._program import Program
 
 _MOST_VECTORS = 100_000
@@ -73,10 +72,9 @@ def record(program: Program, x0: Any, count: int) -> Vectors:
     errors, state = _distance(replayed, commands), {}
     spread = np.maximum.accumulate(errors.max(axis=0))
     for name in program.state:
-        history = np.asarray(named_parts(run.controller_state)[name])[: count + 1]
-        size = np.abs(history[np.isfinite(history)]).max(initial=0)
-        worst = _distance(last[name], history[-1]).max(axis=0)
-        state[name] = expected(history[-1], worst, size)
+        first = last[name][0]
+        size = np.abs(first[np.isfinite(first)]).max(initial=0)
+        state[name] = expected(first, _distance(last[name], first).max(axis=0), size)
     command = expected(commands, spread, np.abs(commands).max(axis=0))
     return Vectors(
         run, measured.astype(law.real), reference.astype(law.real), command, state, errors[0]
@@ -89,13 +87,13 @@ def _distance(values: Any, wanted: np.ndarray) -> np.ndarray:
 
 
 def _lasted(run: Run) -> int:
-    """How many samples have a finite command, and a state after them."""
-    return int(np.isfinite(run.signals["command"]).all(axis=1).cumprod().sum()) - 1
+    """How many samples have a finite command."""
+    return int(np.isfinite(run.signals["command"]).all(axis=1).cumprod().sum())
 
 
 def _lively_run(law: Law, x0: Any, count: int) -> Run:
     """A run that is saved between its samples, where what the processor holds is not in doubt."""
-    ts = (np.arange(count + 1) + 0.5) * law.sample_time
+    ts = (np.arange(count) + 0.5) * law.sample_time
 
     def run(start: Any) -> Run:
         return simulate(law.loop, start, t1=ts[-1], ts=ts, escape=np.inf)
@@ -110,7 +108,7 @@ def _lively_run(law: Law, x0: Any, count: int) -> Run:
         tried = run(start + share * kick)
         lasted = _lasted(tried)
         lively = np.unique(tried.signals["command"][:lasted], axis=0).shape[0] > 1
-        if lively and lasted == count:
+        if (lively or count == 1) and lasted == count:
             return tried
         if best is None or (lively, lasted) > best[0]:
             best = (lively, lasted), tried
@@ -137,22 +135,30 @@ def _replays(law: Law, measured: np.ndarray, reference: np.ndarray) -> tuple[np.
     samples = [law.readings(*pair) for pair in zip(measured, reference, strict=True)]
     readings = jax.tree.map(lambda *values: np.stack(values), *samples)
 
-    def trials(value: np.ndarray) -> np.ndarray:
+    def factors(value: Any) -> np.ndarray:
         errors = generator.uniform(-size, size, (_TRIALS, *value.shape))
         errors[0] = 0
-        return (value * (1 + errors)).astype(law.real)
+        return (1 + errors).astype(law.real)
 
-    def replay(parameters: Any, readings: Readings, drifts: Any) -> Any:
-        def sample(state: Any, given: Any) -> Any:
-            number, now, drift = given
-            command, state = law.step(parameters, number, state, now)
-            return jax.tree.map(lambda value: value * drift, state), command
+    def replay(errors: Any, parameters: Any, readings: Readings) -> Any:
+        parameters, readings = jax.tree.map(_off, (parameters, readings), errors[:2])
 
-        state = law.start(parameters, jax.tree.map(lambda values: values[0], readings))
+        def sample(memory: Any, given: Any) -> Any:
+            number, now, factor = given
+            command, memory = law.step(parameters, number, memory, now)
+            return jax.tree.map(lambda value: _off(value, factor), memory), command
+
+        _, memory = law.start(parameters, jax.tree.map(lambda values: values[0], readings))
         numbers = np.arange(len(measured), dtype=law.real)
-        state, commands = jax.lax.scan(sample, state, (numbers, readings, drifts))
-        return commands, named_parts(state)
+        memory, commands = jax.lax.scan(sample, memory, (numbers, readings, errors[2]))
+        return commands, named_memory(memory)
 
-    given = jax.tree.map(trials, (law.parameters, readings, np.ones(len(measured))))
+    errors = jax.tree.map(factors, (law.parameters, readings, np.ones(len(measured))))
+    trials = jax.jit(jax.vmap(replay, in_axes=(0, None, None)))
     with law.in_precision():
-        return jax.device_get(jax.jit(jax.vmap(replay))(*given))
+        return jax.device_get(trials(errors, law.parameters, readings))
+
+
+def _off(value: Any, factor: Any) -> Any:
+    """A whole number may be a count or a mode, which a law compares exactly."""
+    return jnp.where(value == jnp.round(value), value, value * factor)

@@ -268,3 +268,40 @@ def test_the_caller_supplies_the_derivatives_that_are_read(tmp_path):
     law = Compiled(sampled(IntegratorChain(2), reads, [0, 0]), tmp_path).init([0, 0], range(6))
     assert law.step([0, 0], range(6)) == 34
     assert "CONTROLLER_REFERENCE_X2_DERIVATIVE_1 = 3" in law.header
+
+
+class Filters(ac.Controller):
+    """A filter that is stepped exactly, a slow task, and a decay that the reference sets."""
+
+    pace: float = 150.0
+    every: float = 3
+
+    def initial_state(self, t, x, r):
+        return {"filter": jnp.zeros(2), "slow": 0.0, "decay": 1.0}
+
+    def tasks(self, t, x, state, r):
+        return [ac.Task(self.every, {"slow": state["slow"] + x[0]})]
+
+    def law(self, t, x, state, r):
+        (z, speed), pace = state["filter"], self.pace
+        rate = jnp.array([speed, pace**2 * (x[0] - z) - 2 * pace * speed])
+        rates = {"filter": rate, "slow": 0.0, "decay": -50 * r(t)[0] * state["decay"]}
+        return ac.Action(state["decay"] - z - state["slow"], rates)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("reference", [1.0, ac.waveforms.Step(1.0)])
+def test_tasks_and_exact_steps_are_those_of_the_simulation(reference, tmp_path):
+    loop = sampled(IntegratorChain(1), Filters(), reference)
+    run = ac.simulate(loop, [0.3], t1=0.2, ts=np.arange(0.005, 0.2, 0.01))
+    law = Compiled(loop, tmp_path).init(0.3, 1)
+    commands = [law.step(measured, 1) for measured in run.signals["measured"]]
+    np.testing.assert_allclose(commands, run.signals["command"], rtol=0, atol=1e-13)
+
+
+def test_noise_stays_outside_the_law(tmp_path):
+    noisy = ac.waveforms.Step() + ac.waveforms.Noise(0.1, 1.0)
+    loop = sampled(IntegratorChain(1), ac.controllers.PID(2), noisy)
+    assert Compiled(loop, tmp_path).init(0, 1).step(0, 1) == 2
+    with pytest.raises(ac.InputError, match="cannot be exported"):
+        ac.export_c(loop, tmp_path / "c", reference_from="loop")
