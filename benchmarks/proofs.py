@@ -73,11 +73,10 @@ def cases():
     for name, (field, box, seconds, measure) in plain.items():
         yield name, provable.system(field, len(box)), box, {}, seconds, 80, measure
     rocking = ac.load_study("wing-rock").loop
-    learnt = {f"weights{k + 1}": w for k, w in enumerate(rocking.plant.weights.tolist())}
     scalar = ac.ClosedLoop(provable.Unstable(), provable.ModelReference())
     adaptive = {
         "model-reference": (scalar, {"x": (-3, 3)}, {}),
-        "wing-rock": (rocking, {"roll": (-4, 4), "rate": (-4, 4)}, learnt),
+        "wing-rock": (rocking, {"roll": (-4, 4), "rate": (-4, 4)}, {}),
         "neuron": (ac.load_study("chain").loop, provable.cube(3, 3), {}),
     }
     for name, (loop, box, start) in adaptive.items():

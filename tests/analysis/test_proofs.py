@@ -181,6 +181,34 @@ def test_weights_stay_in_their_range():
     assert proof.contains({"x": 1.0, "m": [0.0, 0.1]}).tolist() == [True, False]
 
 
+def test_a_function_of_the_weights_too():
+    def textbook(x, w):
+        return x[0] ** 2 + (w[0] - 2) ** 2
+
+    proof = ac.prove_region(ADAPTIVE, {"x": (-3, 3)}, function=textbook)
+    assert (proof.level, proof.weights["k"]) == (9, pytest.approx((-1, 5)))
+    # With the wrong factor, the rate is x^2 (k - 3).
+    wrong = ac.prove_region(ADAPTIVE, {"x": (-3, 3)}, function=lambda x, w: textbook(x / 2**0.5, w))
+    assert 1 - 1e-6 < wrong.level < 1
+    assert wrong.counterexample[1] == pytest.approx(3)
+    bent = ac.prove_region(
+        ADAPTIVE, {"x": (-3, 3), "k": (0, 6)}, function=lambda x, w: jnp.log1p(textbook(x, w))
+    )
+    assert bent.level == pytest.approx(math.log(5))
+
+
+def test_the_textbook_function_is_found_for_uncertain_wing_rock():
+    loop = ac.load_study("wing-rock").loop
+    box = {"roll": (-2, 2), "rate": (-2, 2), "plant.weights[0]": (0.4, 1.2)}
+    proof = ac.prove_region(loop, box)
+    assert proof.volume == pytest.approx(16)
+    low, high = proof.weights["weights1"]
+    assert -10 < low < 0 < 1.2 < high < 10
+    assert ac.check_proof(proof.to_dataset(), loop).level == proof.level
+    with pytest.raises(ac.InputError, match="not confirmed"):
+        ac.check_proof(proof, loop.with_parameters({"plant.weights[5]": 1.0}))
+
+
 def test_a_weight_whose_rate_is_of_first_order():
     class Sliding(ac.Controller):
         def initial_state(self, t, x, r):
@@ -232,7 +260,7 @@ def test_a_saved_proof_is_checked_from_its_file(tmp_path):
 
 
 def test_a_proof_is_checked_against_a_changed_loop():
-    proof = ac.prove_region(ADAPTIVE, {"x": (-1, 1)}, start={"k": 2.5})
+    proof = ac.prove_region(ADAPTIVE, {"x": (-1, 1)}, function=square, start={"k": 2.5})
     assert ac.check_proof(proof, ADAPTIVE.with_parameters({"plant.pole": 0.9})).level == proof.level
     with pytest.raises(ac.InputError, match="not confirmed"):
         ac.check_proof(proof, ADAPTIVE.with_parameters({"plant.pole": 2.6}))
@@ -265,7 +293,8 @@ def stable(**parts):
         (stable(), {"disturbance_bound": -1}, "zero or more"),
         (stable(), {"seconds": 0}, "seconds"),
         (ADAPTIVE, {"disturbance_bound": 1}, "no range for the weight 'k'"),
-        (ADAPTIVE, {"start": {"k": 0}}, "learnt weights"),
+        (PROJECTED, {"start": {"k": 0}}, "learnt weights"),
+        (stable(), {"function": lambda x, w: x @ x}, "takes weights"),
         (ADAPTIVE, {"within": {"x": (-1, 1), "k": (4, 5)}}, "starts at 3"),
     ],
 )
@@ -304,8 +333,14 @@ def test_a_found_function_nearly_fills_the_region(field, box, area, share):
 
 
 @pytest.mark.thorough
-def test_wing_rock_from_learnt_weights():
-    loop = ac.load_study("wing-rock").loop
+def test_saturated_wing_rock_from_learnt_weights():
+    loop = ac.load_study("wing-rock").loop.with_parameters({"hardware.saturation": 2})
     learnt = {f"weights{k + 1}": w for k, w in enumerate(loop.plant.weights.tolist())}
     proof = ac.prove_region(loop, {"roll": (-4, 4), "rate": (-4, 4)}, start=learnt, seconds=40)
     assert converges(loop, proof, 10_000, t1=60, start=learnt)
+
+
+@pytest.mark.thorough
+def test_the_single_neuron_from_zero_weights(chain):
+    proof = ac.prove_region(chain, cube(3, 3), seconds=40)
+    assert converges(chain, proof, 10_000, t1=60)

@@ -1,6 +1,7 @@
 """Every interval operation encloses mpmath's value."""
 
 import itertools
+import os
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +22,7 @@ def of_the_first(function):
 
 
 def clipped(x):
-    return min(max(x, -1), 2)
+    return mp.mpf(min(max(x, -1), 2))
 
 
 # Each is a function of two numbers, in JAX and in mpmath.
@@ -51,9 +52,14 @@ FUNCTIONS = {
         lambda x, y: jnp.where((x > y) & ~(x > 2) | (y < -3), jnp.sin(x), y * y),
         lambda x, y: mp.sin(x) if y < x <= 2 or y < -3 else y * y,
     ),
+    "jumps": (
+        lambda x, y: jnp.where(x > 0.5, 2.0, 0.0) - jnp.where(x > 0.5, 0.0, 1.0),
+        lambda x, y: mp.mpf(2 if x > 0.5 else -1),
+    ),
+    "powers": (lambda x, y: (1 + y * y) ** x - 2**x - (2 + x * x) ** (x / 4),) * 2,
     "mask": (lambda x, y: (x > 0.5) * y + (y < 1), lambda x, y: (x > 0.5) * y + (y < 1)),
     "round": (lambda x, y: jnp.round(x), lambda x, y: mp.nint(x)),
-    "trunc": (lambda x, y: jnp.trunc(x), lambda x, y: int(x)),
+    "trunc": (lambda x, y: jnp.trunc(x), lambda x, y: mp.mpf(int(x))),
     "mod": (lambda x, y: x % 2.5, lambda x, y: x % 2.5),
     "cbrt": (lambda x, y: jnp.cbrt(x), lambda x, y: mp.sign(x) * mp.cbrt(abs(x))),
     "exp2": (lambda x, y: jnp.exp2(x), lambda x, y: 2**x),
@@ -101,7 +107,7 @@ def boxes(seed):
 def exactly(function, point):
     try:
         value = function(*map(mp.mpf, point))
-    except (ZeroDivisionError, ValueError):
+    except (ZeroDivisionError, ValueError, TypeError):
         return None
     return value if not isinstance(value, mp.mpc) and mp.isfinite(value) else None
 
@@ -124,7 +130,7 @@ def test_operations_enclose_the_exact_value(name):
 
 
 def test_every_native_operation_is_among_those_tested():
-    reached = {"same", "hull", "along"}  # the tape's own, and those of slopes
+    reached = {"same", "hull", "along", "unknown"}  # the tape's own, and those of slopes
     for function, _ in FUNCTIONS.values():
         value, guard, variables = read(function)
         parts = intervals.ordered([intervals.mean_value(value + guard, variables)])
@@ -167,6 +173,50 @@ def test_mean_value_forms_of_slopes_enclose_the_secant(name):
                 step, start, other = map(mp.mpf, (step, start, 1.25))
                 rise = exact(start + step, other) - exact(start, other)
                 assert mp.mpf(lower[k]) - 1e-50 <= rise / step <= mp.mpf(upper[k]) + 1e-50
+
+
+def random_formula(random, depth):
+    """A function of x, y and the position of a library in the pairs of `FUNCTIONS`."""
+    if depth == 0 or random.random() < 0.15:
+        a, b, c = random.choice([0, 0, 1, -1, 0.5, 2], 3).tolist()
+        return lambda x, y, library: a * x + b * y + c / 2
+    name = random.choice([*FUNCTIONS, *["add", "sub", "mul"] * 8, *["where", "clip", "abs"] * 2])
+    left = random_formula(random, depth - 1)
+    right = left if random.random() < 0.2 else random_formula(random, depth - 1)
+    return lambda x, y, library: FUNCTIONS[name][library](left(x, y, library), right(x, y, library))
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("ADAPTIVECTL_TEST_SEEDS", 40))))
+def test_every_form_of_a_random_formula_encloses_it(seed):
+    random = np.random.default_rng(seed)
+    formula = random_formula(random, 3)
+    value, guard, variables = read(lambda x, y: formula(x, y, 0) * (x - y) * (x + y / 2))
+    one, zero, (x, y) = value.terms.one, value.terms.zero, variables
+    slopes = intervals.Slopes([value, guard], {x: [one, zero], y: [zero, one]})
+    tightened = [intervals.mean_value(slope, variables) for slope in slopes(value)]
+    form = slopes.form(value)
+    entries = (
+        intervals.mean_value(m, variables) * variables[i] * variables[j]
+        for (i, j), m in form.items()
+    )
+    forms = [
+        intervals.mean_value(value, variables),
+        intervals.multiplied_out(value),
+        value.terms.dot(tightened, variables) + slopes.at_zero[guard],
+        value.terms.total(entries),
+    ]
+    low = random.integers(-12, 12, (24, 2)) / 8
+    high = low + 2.0 ** random.integers(-12, 0, low.shape)
+    lower, upper = intervals.Tape([each + guard for each in forms], variables)(low, high)
+    with mp.workprec(300):
+        for k in np.flatnonzero(~np.isnan(lower).all(axis=0)):
+            point = low[k] + random.random(2) * (high[k] - low[k])
+            truth = exactly(lambda x, y: formula(x, y, 1) * (x - y) * (x + y / 2), point)
+            if truth is None:  # which is right only if the undefined part goes unused
+                assert np.isfinite(formula(*jnp.asarray(point), 0))
+                continue
+            assert mp.mpf(np.nanmax(lower[:, k])) - 1e-70 <= truth
+            assert truth <= mp.mpf(np.nanmin(upper[:, k])) + 1e-70
 
 
 def test_the_mean_value_form_tightens_quadratically():

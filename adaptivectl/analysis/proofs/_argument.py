@@ -80,6 +80,20 @@ class Argument:
         return cls(**fields | {"function": terms.parsed(record["function"])[0]})
 
 
+def weight_ranges(model: Model, argument: Argument) -> Ranges:
+    """Where the weights stay."""
+    if not model.free or not argument.level > 0:
+        return argument.weights
+    frame = argument.frame(model)
+    if frame.squares is None:
+        return {k: model.ranges[k] for k in model.free}
+    ranges = {}
+    for k in model.free:
+        (low, high), size = model.rest_range(k), frame.furthest(k, argument.level)
+        ranges[k] = math.nextafter(low - size, -math.inf), math.nextafter(high + size, math.inf)
+    return ranges
+
+
 class Obstacle(NamedTuple):
     """Why the level is no higher: which `condition`, a `Finding`'s `cause`, and where it fails."""
 

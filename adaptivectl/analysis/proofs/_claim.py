@@ -5,7 +5,7 @@ import decimal
 import numpy as np
 
 from ...compiler.targets.intervals import ordered
-from ._argument import Argument, Obstacle
+from ._argument import Argument, Obstacle, weight_ranges
 from ._model import Model, Ranges
 
 _FAILURES = {
@@ -36,7 +36,7 @@ def _at(model: Model, values: np.ndarray | list[float], positions: list[int] | r
 
 def _fate(model: Model, bounds: dict[str, float]) -> str:
     assert model.rest is not None
-    place = _at(model, model.centre, model.resting)
+    place = _at(model, model.centre, model.resting[: model.settling])
     if model.disturbances:
         sizes = ", ".join(f"{_digits(b, decimal.ROUND_CEILING)} in {n}" for n, b in bounds.items())
         return f"stays bounded, and in the limit is no further from {place} than {sizes}"
@@ -58,8 +58,8 @@ def claim(model: Model, argument: Argument, bounds: dict[str, float], volume: fl
     start = f", and {_at(model, model.centre, model.weights)}" if model.weights else ""
     text = f"Every run that starts with {_listed(model, box, outwards=False)}{start}"
     text += f", where {sets}, {_fate(model, bounds)}."
-    if argument.weights:
-        text += f" The weights keep {_listed(model, argument.weights, outwards=True)}"
+    if weights := weight_ranges(model, argument):
+        text += f" The weights keep {_listed(model, weights, outwards=True)}"
         text += (
             ", to within two billionths of each width."
             if len(argument.drifts) < 2 * len(model.weights)
@@ -85,8 +85,8 @@ def assumptions(model: Model, argument: Argument) -> list[str]:
         pushes = _listed(model, {k: model.ranges[k] for k in model.disturbances}, outwards=False)
         said.append(f"At all times, the {pushes}.")
     if len(model.rates) > model.plant_states:
-        said.append("The controller and the actuator start where the loop, or `start`, puts them.")
-    if not argument.reach or argument.leads_to is not None:
+        said.append("The loop's other states start where it, or `start`, puts them.")
+    if 0 not in argument.reach or argument.leads_to is not None:
         said.append("The equations also hold outside the box of starts, which a run may leave.")
     if any(term.op in ("below", "floor") for term in ordered(model.rates)):
         said.append("On a switch, solutions are Filippov's.")

@@ -26,6 +26,35 @@ def quadratic_matrix(function: Term, variables: Sequence[Term]) -> np.ndarray | 
     return None
 
 
+def lowest_point(function: Term, variables: Sequence[Term]) -> np.ndarray | None:
+    """Where the function is least, if it is exactly a positive definite quadratic plus lower terms."""
+    gradient = [derivative(function, x.value) for x in variables]
+    slopes = substituted(gradient, dict.fromkeys(variables, function.terms.zero))
+    rows = [
+        [*(derivative(rate, x.value) for x in variables), slope]
+        for rate, slope in zip(gradient, slopes, strict=True)
+    ]
+    if not all(term.is_number for row in rows for term in row):
+        return None
+    matrix = np.array([[term.value for term in row] for row in rows])
+    return None if factored(matrix[:, :-1]) is None else null_space(matrix)[0, :-1]
+
+
+def null_space(matrix: np.ndarray) -> np.ndarray:
+    """A row for each column that depends on earlier ones, with a one in that place."""
+    rest, pivots = matrix.copy(), {}
+    for column in range(matrix.shape[1]):
+        rows = [row for row in np.flatnonzero(rest[:, column]) if row not in pivots.values()]
+        if rows:
+            pivots[column] = row = rows[0]
+            rest[row] /= rest[row, column]
+            for other in set(np.flatnonzero(rest[:, column])) - {row}:
+                rest[other] -= rest[other, column] * rest[row]
+    solutions = exact(np.eye(matrix.shape[1]))
+    solutions[:, list(pivots)] = -rest[list(pivots.values())].T
+    return np.delete(solutions, list(pivots), axis=0)
+
+
 def factored(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
     """U and d, with U' diag(d) U = `matrix`, if that is positive definite. U is lower triangular
     with ones on its diagonal, so that the first states depend on the fewest coordinates.

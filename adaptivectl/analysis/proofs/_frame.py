@@ -15,6 +15,7 @@ from ...compiler.targets.intervals import (
     along_rays,
     derivative,
     mean_value,
+    multiplied_out,
     rounded,
     substituted,
 )
@@ -51,6 +52,8 @@ class Frame:
         self.function = function
         speeds = [self.terms.dot(row, [self.rates[k] for k in model.resting]) for row in forwards]
         self.change = self.terms.dot([derivative(function, y.value) for y in coordinates], speeds)
+        if model.free:  # the rate is of second order only because its other parts cancel
+            self.change = multiplied_out(self.change)
 
     def moved(self, roots: Sequence[Term]) -> list[Term]:
         """Terms in the distances from rest, in these coordinates."""
@@ -60,6 +63,11 @@ class Frame:
         """For a quadratic function, each state's largest squared distance at level 1."""
         spreads = (self._backwards**2 / self.squares).sum(axis=1)
         return dict(zip(self.model.resting, spreads, strict=True))
+
+    def furthest(self, state: int, level: float) -> float:
+        """For a quadratic function, a bound on a state's distance from rest."""
+        square = rounded(Fraction(level) * self.spreads()[state], math.inf)
+        return math.nextafter(math.sqrt(square), math.inf)
 
     def box(self, level: float) -> np.ndarray:
         """Two corners, around every point up to `level`."""
@@ -79,7 +87,9 @@ class Frame:
     def highest_inside(self) -> float:
         """For a quadratic function, the highest level that is within reach."""
         spreads = self.spreads()
-        levels = (Fraction(min(-a, b)) ** 2 / spreads[k] for k, (a, b) in self.reach.items())
+        levels = (
+            Fraction(max(min(-a, b), 0)) ** 2 / spreads[k] for k, (a, b) in self.reach.items()
+        )
         return min((rounded(level, -math.inf) for level in levels), default=math.inf)
 
     def edge(self) -> Question:
@@ -108,8 +118,9 @@ class Frame:
         is shown to be negative definite.
         """
         question = self.question(condition, level)
-        question.definite = self.terms.one
-        seeds = exact(np.eye(len(self.coordinates)))
+        question.definite, question.moving = self.terms.one, self.model.settling
+        settling = self.coordinates[: question.moving]
+        seeds = exact(np.eye(len(settling)))
         if (matrix := self._matrix(condition, seeds)) is None:
             return question
         nominal = self.box(level).mean(axis=0)
@@ -121,11 +132,11 @@ class Frame:
             mixing = exact(factors[0].astype(float) * np.sqrt(factors[1].astype(float))[:, None])
             matrix = self._matrix(condition, inverted(mixing))
             assert matrix is not None
-        mixed = [self.terms.dot(row, self.coordinates) for row in mixing]
+        mixed = [self.terms.dot(row, settling) for row in mixing]
         upper = list(zip(*np.triu_indices(len(matrix)), strict=True))
         products = [mixed[i] * mixed[j] * (1 + (i != j)) for i, j in upper]
         at_zero = substituted(
-            [matrix[place] for place in upper], dict.fromkeys(self.coordinates, self.terms.zero)
+            [matrix[place] for place in upper], dict.fromkeys(settling, self.terms.zero)
         )
         for i, j in upper:
             matrix[i, j] = matrix[j, i] = mean_value(matrix[i, j], self.variables)
@@ -141,7 +152,7 @@ class Frame:
     def _matrix(self, condition: Term, seeds: np.ndarray) -> np.ndarray | None:
         rows = (list(map(self.terms.number, row)) for row in seeds)
         return form_matrix(
-            Slopes([condition], dict(zip(self.coordinates, rows, strict=True))), condition
+            Slopes([condition], dict(zip(self.coordinates, rows, strict=False))), condition
         )
 
     def question_on_rays(self, condition: Term, level: float) -> Question:

@@ -11,7 +11,7 @@ from ...runs._sampling import unit_ball, unit_cube
 from ._argument import Argument
 from ._exact import quadratic_matrix
 from ._model import Model
-from ._reading import jacobian
+from ._roles import jacobian
 
 _SAMPLES = 2**18
 _ZOOMS = 24

@@ -17,13 +17,12 @@ _INFLATIONS = 12
 
 class Rest(NamedTuple):
     """Where the loop rests. `unknown` encloses each state's value there that is no exact float, by
-    the variable that stands for it. `rates` vanish there by algebra alone, if `is_exact`.
+    the variable that stands for it. `rates` are in the distances from there.
     """
 
     place: dict[int, Term]
     unknown: Ranges
     rates: list[Term]
-    is_exact: bool
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -34,6 +33,9 @@ class Model:
     undefined wherever a rate is; `limits`; `starts`, of each state, given the plant's; `resting`,
     the states that are to come to rest, near `centre`; `weights`, those that need only stay in a
     box. The other states never leave their start. `ranges` are those that the user gave.
+
+    For a function of the weights too, those are `free` instead: the last of `resting`, which are
+    measured from their `ideal` values but need not reach them.
     """
 
     names: tuple[str, ...]
@@ -47,6 +49,18 @@ class Model:
     centre: list[float]
     ranges: Ranges
     disturbances: list[int]
+    free: list[int] = dataclasses.field(default_factory=list)
+    ideal: list[Term] = dataclasses.field(default_factory=list)
+
+    @property
+    def settling(self) -> int:
+        """How many of `resting` are to converge."""
+        return len(self.resting) - len(self.free)
+
+    def with_ideal(self, ideal: list[Term]) -> Self:
+        centre = np.array(self.centre)
+        centre[self.free] = Tape(ideal, self.variables(range(len(centre)))).at(centre[None])[:, 0]
+        return dataclasses.replace(self, ideal=ideal, centre=centre.tolist())
 
     @property
     def terms(self) -> Terms:
@@ -68,8 +82,8 @@ class Model:
     @functools.cached_property
     def rest(self) -> Rest | None:
         """None if the loop cannot be shown to rest near `centre`."""
-        if self.disturbances:  # the bound that is proved needs no equilibrium
-            return self._rest_with({})._replace(is_exact=False)
+        if self.disturbances or self.free:  # these arguments need no equilibrium
+            return self._rest_with({})
         own = [k for k in self.resting if k >= self.plant_states]
         for unknown in ([], [k for k in own if self.centre[k]], own, self.resting):
             if (found := self._solved(unknown)) is not None:
@@ -79,12 +93,13 @@ class Model:
         low, high = Tape(self.rates, variables)(*[np.array([self.centre])] * 2)
         if self.weights or not ((low <= 0) & (high >= 0)).all():
             return None
-        return self._rest_with({})._replace(is_exact=False)
+        return self._rest_with({})
 
     def _rest_with(self, unknown: Ranges) -> Rest:
         place = {k: self.terms.number(self.centre[k]) for k in self.resting}
         place |= {k - len(self.names): self.terms.variable(k) for k in unknown}
-        return Rest(place, unknown, self.offset(self.rates, place), True)
+        place |= dict(zip(self.free, self.ideal, strict=True))
+        return Rest(place, unknown, self.offset(self.rates, place))
 
     def offset(self, roots: Sequence[Term], place: dict[int, Any]) -> list[Term]:
         """`roots`, with each resting state's variable standing for its distance from `place`."""
@@ -114,6 +129,10 @@ class Model:
 
     def rest_range(self, state: int) -> tuple[float, float]:
         assert self.rest is not None
+        if state in self.free and not (ideal := self.rest.place[state]).is_zero:
+            ends = np.reshape(list(self.uncertain.values()), (-1, 2)).T[:, None]
+            low, high = Tape([ideal], self.variables(self.uncertain))(*ends)
+            return low.item(), high.item()
         return self.rest.unknown.get(state + len(self.names), (self.centre[state],) * 2)
 
     def reach(self) -> Ranges:
@@ -138,7 +157,7 @@ class Model:
         return cls(**fields | {"names": tuple(record["names"]), "guard": fields["guard"][0]})
 
 
-_FORMULAS = ("rates", "guard", "limits", "starts")
+_FORMULAS = ("rates", "guard", "limits", "starts", "ideal")
 
 
 def _root_enclosure(

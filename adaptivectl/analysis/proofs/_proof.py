@@ -5,19 +5,18 @@ import json
 import math
 import os
 from collections.abc import Mapping
-from fractions import Fraction
 from typing import Any, Self
 
 import numpy as np
 import xarray as xr
 
 from ..._errors import InputError, numbers, unknown, whole_number
-from ...compiler.targets.intervals import Tape, rounded
+from ...compiler.targets.intervals import Tape
 from ...results._results import versions
 from ...results._storage import load
 from ...results._tables import kind_of
 from . import _claim
-from ._argument import Argument, Obstacle
+from ._argument import Argument, Obstacle, weight_ranges
 from ._members import Members
 from ._model import Model
 from ._search import Budget, Question, search
@@ -41,7 +40,7 @@ class Proof:
         self.model, self.argument, self.obstacle, self.attrs = model, argument, obstacle, attrs
         self.level, self.names, self.boxes = argument.level, model.names, int(attrs["boxes"])
         self.counterexample = obstacle.point
-        self.weights = {model.names[k]: ends for k, ends in argument.weights.items()}
+        self.weights = {model.names[k]: ends for k, ends in weight_ranges(model, argument).items()}
 
     @functools.cached_property
     def _members(self) -> Members:
@@ -61,13 +60,13 @@ class Proof:
         frame, bounds = self.argument.frame(model), {}
         for position, k in enumerate(model.resting):
             if frame.squares is not None:
-                square = rounded(Fraction(core) * frame.spreads()[k], math.inf)
-            else:
-                count, offset = len(model.resting), frame.offsets[position]
-                low, high = frame.box(core)[:, None, :count]
-                excess = core - frame.function
-                question = Question(-(offset * offset), excess, frame.coordinates, low, high, count)
-                square = -search(question, 0.0, Budget(_SECONDS_FOR_A_BOUND)).level
+                bounds[model.names[k]] = frame.furthest(k, core)
+                continue
+            count, offset = len(model.resting), frame.offsets[position]
+            low, high = frame.box(core)[:, None, :count]
+            excess = core - frame.function
+            question = Question(-(offset * offset), excess, frame.coordinates, low, high, count)
+            square = -search(question, 0.0, Budget(_SECONDS_FOR_A_BOUND)).level
             bounds[model.names[k]] = math.nextafter(math.sqrt(square), math.inf)
         return bounds
 

@@ -5,25 +5,17 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array
-
 from ..._errors import InputError, positive_number
-from ...compiler.targets.intervals import Tape, Term, derivative, ordered, substituted
 from ...engine import Execution, Progress, on_host
-from ...loop import ClosedLoop, Plant, check_shape, describe
+from ...loop import ClosedLoop, Plant, describe
 from ._argument import Obstacle, established
-from ._exact import factored, quadratic_matrix
-from ._members import spread
+from ._function import as_term, takes_weights
 from ._model import Model
 from ._proof import Proof
-from ._reading import Source, read
+from ._reading import Source
+from ._roles import at_rest, with_free_weights
 from ._search import Budget
 from ._strategy import with_function, without_function
-
-# A function's value or slope at rest is taken for rounding, if it is below this share of its size.
-_ROUNDING = 1e-13
 
 
 def _budget(seconds: float, threads: int | None, progress: Progress | None) -> Budget:
@@ -32,52 +24,15 @@ def _budget(seconds: float, threads: int | None, progress: Progress | None) -> B
     )
 
 
-def _as_term(model: Model, function: Any) -> Term:
-    """The user's function, of the distances from rest."""
-    if not callable(function):
+def _model(source: Source, with_weights: bool) -> Model:
+    if not with_weights:
+        return at_rest(source.model, source.errors)
+    if (model := with_free_weights(source.model, source.errors)) is None:
         raise InputError(
-            f"function is {function!r}. Give a function of the state, such as lambda x: x @ x."
+            "function takes weights, which needs a law that has some, an error that is zero at the "
+            "goal, and no disturbance_bound. Give a function of one argument."
         )
-    names = tuple(model.names[k] for k in model.resting)
-
-    def scalar(x: Array) -> Array:
-        value = jnp.asarray(function(x), float)
-        check_shape("The result of function", value, (), (1,), why="one number")
-        return value
-
-    z = model.variables(model.resting)
-    places = [x + model.centre[k] for k, x in zip(model.resting, z, strict=True)]
-    try:
-        (value,), (guard,) = read("function", scalar, places)
-    except TypeError as error:
-        raise InputError(f"function fails on a vector of {names}: {error}") from error
-    for name in (names[k] for k, x in enumerate(z) if not value.needs & x.needs):
-        raise InputError(
-            f"function does not depend on {name!r}. It must be positive in all of {names}."
-        )
-    slopes = [derivative(value, k) for k in model.resting]
-    at_rest = substituted([value, *slopes], dict.fromkeys(z, model.terms.zero))
-    sizes = np.array([np.ptp(model.ranges.get(k, 0)) / 2 for k in model.resting])
-    typical = np.nanmax(abs(Tape([value], z).at(spread(-sizes, sizes, 64, 0))), initial=0)
-    errors = abs(Tape(at_rest, z).at(0 * sizes[None])[:, 0]) * [1, *sizes]
-    if not errors[0] <= _ROUNDING * typical:
-        raise InputError(
-            f"function is {errors[0]:g} in size where the loop rests. Give one that is zero there."
-        )
-    value -= at_rest[0]
-    if (errors[1:] <= _ROUNDING * typical).all() and not any(map(_is_on_a_kink, at_rest[1:])):
-        value -= model.terms.dot(at_rest[1:], z)
-    matrix = quadratic_matrix(value + guard, z)
-    if matrix is None or factored(matrix) is None:
-        for name in (names[position] for position, size in enumerate(sizes) if not size):
-            raise InputError(
-                f"within has no range for {name!r}, which this function needs. Give one."
-            )
-    return value + guard
-
-
-def _is_on_a_kink(slope: Term) -> bool:
-    return any(term.op == "below" for term in ordered([slope]))
+    return model
 
 
 @on_host
@@ -85,7 +40,7 @@ def prove_region(
     loop: ClosedLoop | Plant,
     within: Mapping[str, Any],
     *,
-    function: Callable[[Array], Any] | None = None,
+    function: Callable[..., Any] | None = None,
     disturbance_bound: Any = None,
     start: Mapping[str, float] | None = None,
     seconds: float = 60.0,
@@ -100,8 +55,8 @@ def prove_region(
     - `within`: a range for each of the plant's states. It may also give the range that a weight
       must stay in, or that of an uncertain parameter, by its path.
     - `function`: your own Lyapunov function, of a vector of the states that come to rest: the
-      plant's, and then the controller's other than its weights. Its largest level inside the box
-      is proved. By default a function is found.
+      plant's, and then the controller's other than its weights. It may take the weights as a
+      second vector. Its largest level inside the box is proved. By default a function is found.
     - `disturbance_bound`: on an unknown signal that is added to each input. The proof is then of an
       ultimate bound.
     - `start`: values for the controller's states, such as learnt weights, in place of its own.
@@ -110,12 +65,12 @@ def prove_region(
     - `progress`: called now and then with the seconds spent, and those allowed.
     """
     budget = _budget(seconds, threads, progress)
-    source = Source(loop, within, disturbance_bound)
-    model = source.model(start)
+    source = Source(loop, within, disturbance_bound, start)
     if function is None:
-        argument, obstacle = without_function(source, model, budget)
+        model, argument, obstacle = without_function(source, budget)
     else:
-        argument, obstacle = with_function(model, _as_term(model, function), budget)
+        model, term = as_term(_model(source, takes_weights(function)), function)
+        argument, obstacle = with_function(model, term, budget)
     if progress is not None:
         progress(math.ceil(seconds), math.ceil(seconds))
     attrs = {"loop": json.dumps(describe(source.loop)), "boxes": budget.boxes}
@@ -160,9 +115,11 @@ def _for_loop(proof: Proof, loop: ClosedLoop | Plant) -> Model:
         old.names[k]: ends for k, ends in sorted(old.ranges.items()) if k not in old.disturbances
     }
     bounds = [old.ranges[k][1] for k in old.disturbances] or None
-    model = Source(loop, within, bounds).model(json.loads(proof.attrs["start"]))
-    if (model.names, model.resting, model.weights) != (old.names, old.resting, old.weights):
+    model = _model(Source(loop, within, bounds, json.loads(proof.attrs["start"])), bool(old.free))
+    if any(
+        getattr(model, key) != getattr(old, key) for key in ("names", "resting", "weights", "free")
+    ):
         raise InputError(
             f"The proof is of a loop with other states or weights: {old.names}. Give that loop."
         )
-    return model
+    return model.with_ideal(model.terms.parsed(old.terms.written(old.ideal))) if old.free else model

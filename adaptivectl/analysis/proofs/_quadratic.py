@@ -7,7 +7,7 @@ from ..._errors import InputError
 from ...compiler.targets.intervals import Tape, Term
 from ._members import StartMap, spread
 from ._model import Model
-from ._reading import jacobian
+from ._roles import jacobian
 
 _MARGINAL = 1e-9
 

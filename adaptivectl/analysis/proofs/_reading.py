@@ -14,16 +14,13 @@ from jaxtyping import Array
 from ..._errors import InputError, numbers, unknown
 from ...compiler import Unsupported
 from ...compiler.targets import intervals
-from ...compiler.targets.intervals import Tape, Term, Terms, derivative, ordered, substituted
+from ...compiler.targets.intervals import Tape, Term, Terms, ordered, substituted
 from ...loop import ClosedLoop, Dynamics, Plant, check_shape, parameter, parameter_paths, waveforms
 from ...runs._plan import check_loop
 from ..linear._rest import Equations
 from ._model import Model, Ranges
 
 _MOST_STATES = 40
-_NEWTON_STEPS = 40
-# A rest this near to the goal, as a share of the box, is taken to be meant for it.
-_NEAR = 1e-7
 
 
 def read(label: str, function: Callable[[Array], Any], inputs: Sequence[Term]) -> Any:
@@ -73,7 +70,7 @@ def _range(name: str, given: Any) -> tuple[float, float]:
 class Source:
     """A loop as a JAX function of one vector, in the order of a model's variables."""
 
-    def __init__(self, loop: ClosedLoop | Plant, within: Any, disturbance: Any) -> None:
+    def __init__(self, loop: ClosedLoop | Plant, within: Any, disturbance: Any, start: Any) -> None:
         self.loop = loop = ClosedLoop(loop) if isinstance(loop, Plant) else loop
         check_loop(loop)
         _check_provable(loop)
@@ -112,6 +109,7 @@ class Source:
             ranges |= {name: (-size, size) for name, size in zip(self.pushes, sizes, strict=True)}
         self.names = (*self.states, *self.paths, *self.pushes)
         self.ranges: Ranges = {self.names.index(name): ends for name, ends in ranges.items()}
+        self.model, self.errors = self._read(start)
 
     def equations_at(self, values: Array, t: Any = 0.0) -> Equations:
         given = values[len(self.states) :]
@@ -137,7 +135,8 @@ class Source:
             now.signals["error"],
         ]
 
-    def model(self, start: Mapping[str, Any] | None) -> Model:
+    def _read(self, start: Mapping[str, Any] | None) -> tuple[Model, list[Term]]:
+        """The model, with every state that moves as resting and centred at its start; and the error."""
         terms, count = Terms(), len(self.states)
         inputs = list(map(terms.variable, range(len(self.names) + 1)))
         sizes: list[int] = []
@@ -177,7 +176,11 @@ class Source:
             ranges=self.ranges,
             disturbances=list(range(len(self.names) - len(self.pushes), len(self.names))),
         )
-        return _at_rest(model, self.equations.goal, errors)
+        first = np.array([np.mean(model.ranges.get(k, 0)) for k in range(len(model.names))])
+        first[: model.plant_states] = self.equations.goal
+        first[:count] = Tape(starts, inputs[:-1]).at(first[None])[:, 0]
+        first[: model.plant_states] = self.equations.goal
+        return dataclasses.replace(model, centre=first.tolist()), errors
 
     def _apply(self, start: Mapping[str, Any] | None, starts: list[Term]) -> None:
         if start is not None and not isinstance(start, Mapping):
@@ -206,94 +209,3 @@ def _fixed(rates: list[Term], starts: list[Term], candidates: list[int]) -> dict
         if still == kept:
             return values
         kept = still
-
-
-def jacobian(
-    model: Model, point: Sequence[float], rates: Sequence[Term] | None = None
-) -> np.ndarray:
-    """That of the rates by the states: at a kink the mean of both sides, and at a jump NaN."""
-    rates, states = rates or model.rates, range(len(model.rates))
-    entries = [derivative(rate, k) for rate in rates for k in states]
-    tape = Tape(entries, model.variables(range(len(model.names))))
-    return tape.at(np.array([point])).reshape(len(rates), len(states))
-
-
-def _at_rest(model: Model, goal: np.ndarray, errors: list[Term]) -> Model:
-    """The model with its weights told from its other states, and the place where those rest."""
-    variables, plant = model.variables(range(len(model.names))), model.plant_states
-    first = np.array([np.mean(model.ranges.get(k, 0)) for k in range(len(model.names))])
-    first[:plant] = goal
-    first[: len(model.starts)] = Tape(model.starts, variables).at(first[None])[:, 0]
-    first[:plant] = goal
-    # A weight has no effect at rest. Under a disturbance, so is any state given a box to stay in.
-    effects = jacobian(model, first).any(axis=0)
-    weights = [
-        k
-        for k in model.resting[plant:]
-        if not effects[k] or (model.disturbances and k in model.ranges)
-    ]
-    resting = [k for k in model.resting if k not in weights]
-    centre = _newton(model, first, resting)
-    widths = np.ptp(model.box, axis=0)
-    centre[:plant] = np.where(abs(centre[:plant] - goal) <= _NEAR * widths, goal, centre[:plant])
-    misses = abs(Tape(errors, variables).at(centre[None])[:, 0])
-    allowed = _NEAR * abs(np.nan_to_num(jacobian(model, centre, errors)[:, :plant])) @ widths
-    if (misses > allowed).any() and not model.disturbances:
-        place = ", ".join(
-            f"{n} = {v:.12g}" for n, v in zip(model.names, centre[:plant], strict=False)
-        )
-        raise InputError(
-            f"The loop does not rest where its error is zero, but at {place}. Give that as its "
-            "target, or give disturbance_bound=0 to prove a bound on the error."
-        )
-    model = dataclasses.replace(model, resting=resting, weights=weights, centre=centre.tolist())
-    _check_rest(model)
-    return model
-
-
-def _newton(model: Model, first: np.ndarray, resting: list[int]) -> np.ndarray:
-    tape, point = Tape(model.rates, model.variables(range(len(first)))), first.copy()
-    pulls = np.ones(len(resting))
-    for _ in range(_NEWTON_STEPS):
-        rates = tape.at(point[None])[resting, 0]
-        matrix = jacobian(model, point)[np.ix_(resting, resting)]
-        if not (rates.any() and np.isfinite(matrix).all() and np.isfinite(rates).all()):
-            break
-        pulls = np.linalg.norm(matrix, axis=0)
-        pulls = np.where(pulls > 0, pulls, 1)
-        rows = np.linalg.norm(matrix / pulls, axis=1)
-        rows = np.where(rows > 0, rows, 1)
-        point[resting] -= np.linalg.lstsq(matrix / pulls / rows[:, None], rates / rows)[0] / pulls
-    # What has moved by rounding alone goes back, since only an exact rest can carry weights.
-    moves = abs(point - first)[resting] * pulls
-    point[resting] = np.where(moves <= 1e-14 * moves.max(), first[resting], point[resting])
-    return point
-
-
-def _check_rest(model: Model) -> None:
-    if model.rest is None:
-        weights = [model.names[k] for k in model.weights]
-        varied = [model.names[k] for k in model.uncertain]
-        raise InputError(
-            "The loop cannot be shown to rest at one point near its goal"
-            + f" whatever the values of {', '.join(weights + varied)}" * bool(weights + varied)
-            + ". Check its target, and that its weights stop there. Where it has no such rest, "
-            "give disturbance_bound, even of 0, to prove a bound on the error."
-        )
-    for k, (low, high) in model.reach().items():
-        if not low < 0 < high:
-            raise InputError(
-                f"within[{model.names[k]!r}] is {model.ranges[k]}, but the loop rests at "
-                f"{model.centre[k]:g}. Give a range with that inside it."
-            )
-    for k in model.weights:
-        if k not in model.ranges and model.disturbances:
-            raise InputError(
-                f"within has no range for the weight {model.names[k]!r}. Under a disturbance, give "
-                "a range that a projection or leakage keeps it in."
-            )
-        if k in model.ranges and not model.ranges[k][0] <= model.centre[k] <= model.ranges[k][1]:
-            raise InputError(
-                f"within[{model.names[k]!r}] is {model.ranges[k]}, but that weight starts at "
-                f"{model.centre[k]:g}. Widen the range, or give its value in `start`."
-            )

@@ -16,7 +16,7 @@ from ._quadratic import linear_part
 from ._reading import Source
 
 _SCOUTS = 2048
-_ZOOMS = 8
+_ZOOMS = 16
 # How far outside the box, in its half-widths, a run may go and still be followed.
 _EXCURSION = 3.0
 _TIME_CONSTANTS = 30
@@ -90,6 +90,7 @@ def evidence(source: Source, model: Model, spans: np.ndarray, threads: int) -> E
         sizes = np.concatenate(
             [abs(box).max(axis=0), (abs(box) / spans[:plant]).max() * spans[plant:]]
         )
+        sizes = np.maximum(sizes, abs(starts).max(axis=0))
         costs, ranges = run(starts, sizes)
         kept = np.isfinite(costs) & (abs(ranges) <= _EXCURSION * sizes).all(axis=(1, 2))
         if not kept.any():

@@ -162,8 +162,9 @@ class _Splitter:
         lower, upper = Tape(question.sensitive or [plain], question.variables)(*boxes)
         spread = np.nan_to_num(upper - lower).sum(axis=0).reshape(-1, sides + 1).mean(axis=0)
         spread = np.maximum(spread[:-1] - 2 * spread[-1], 0)  # the last is rounding alone
+        measured = [question.function.needs & x.needs > 0 for x in question.variables]
         # A side that seems not to matter is still split in the end.
-        least = np.where(np.arange(sides) < self._moving, _LEAST_PRIORITY, _LEAST_PRIORITY**4)
+        least = np.where(measured, _LEAST_PRIORITY, _LEAST_PRIORITY**4)
         return np.asarray(np.maximum(spread / (spread.max() or 1), least))
 
     def __call__(self, low: np.ndarray, high: np.ndarray) -> np.ndarray:

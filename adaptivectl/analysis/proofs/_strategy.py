@@ -6,13 +6,17 @@ import math
 
 import numpy as np
 
+from ..._errors import InputError
 from ...compiler.targets.intervals import Tape, Term
 from ._argument import Argument, Obstacle, established
-from ._members import Members, spread
+from ._classical import classical
+from ._exact import quadratic_matrix
+from ._members import Members, StartMap, spread
 from ._model import Model
 from ._network import Fit
 from ._quadratic import covering_level, first_matrix, quadratic
 from ._reading import Source
+from ._roles import at_rest, with_free_weights
 from ._runs import evidence
 from ._search import Budget
 from ._tuning import Tuner
@@ -41,10 +45,32 @@ def with_function(model: Model, function: Term, budget: Budget) -> Proved:
     return _adapting(model, dataclasses.replace(argument, level=cap), tuner, matrix, budget)
 
 
-def without_function(source: Source, model: Model, budget: Budget) -> Proved:
+def without_function(source: Source, budget: Budget) -> tuple[Model, Argument, Obstacle]:
+    found = []
+    model = with_free_weights(source.model, source.errors)
+    if model is not None and (textbook := classical(model)) is not None:
+        model, function = textbook
+        matrix = quadratic_matrix(function, model.variables(model.resting))
+        assert matrix is not None
+        reach = {k: ends for k, ends in model.reach().items() if k in model.free}
+        argument = Argument(function, covering_level(model, matrix.astype(float)), reach)
+        found.append((model, *established(model, argument, budget.share(0.5))))
+        if found[0][1].level == argument.level:
+            return found[0]
+    try:
+        model = at_rest(source.model, source.errors)
+        found.append((model, *_towards_rest(source, model, budget)))
+    except InputError:
+        if not found:
+            raise
+    return max(found[::-1], key=lambda each: len(found) > 1 and Members(*each[:2]).volume())
+
+
+def _towards_rest(source: Source, model: Model, budget: Budget) -> Proved:
     matrix = first_matrix(model)
     tuner = Tuner(model, None, _SAMPLES_TO_TUNE)
-    if model.weights or (model.uncertain and tuner.decay(matrix) <= 0):
+    starts_away = StartMap.of(model).section(matrix).least > 0
+    if model.weights or starts_away or (model.uncertain and tuner.decay(matrix) <= 0):
         matrix = tuner.improved(matrix, _TUNING_MARGIN, budget.share(0.4))
     argument = Argument(quadratic(model, matrix), covering_level(model, matrix))
     if model.disturbances:
@@ -61,7 +87,7 @@ def without_function(source: Source, model: Model, budget: Budget) -> Proved:
 def _settling(model: Model, argument: Argument, budget: Budget) -> Proved:
     """For a loop all of whose states come to rest."""
     proved, obstacle = established(model, argument, budget)
-    if proved.level > 0 or obstacle.cause != "undecided":
+    if proved.level > 0 or obstacle.cause != "undecided" or model.free:
         return proved, obstacle
     on_rays = established(model, dataclasses.replace(argument, on_rays=True), budget.share(0.5))
     return on_rays if on_rays[0].level > 0 or on_rays[1].point is not None else (proved, obstacle)

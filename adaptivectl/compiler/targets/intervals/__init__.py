@@ -1,6 +1,7 @@
 """The graph read as real arithmetic, and enclosed over boxes by native code."""
 
 from ._calculus import Expansion, derivative, mean_value, substituted
+from ._polynomials import monomials, multiplied_out
 from ._reading import read
 from ._slopes import Slopes, along_rays
 from ._tape import Tape
@@ -15,6 +16,8 @@ __all__ = [
     "along_rays",
     "derivative",
     "mean_value",
+    "monomials",
+    "multiplied_out",
     "ordered",
     "read",
     "rounded",

@@ -79,16 +79,18 @@ def _chained(term: Term, rates: list[Term], variable: int) -> Term:
             return (args[0] - args[1]).apply("below").apply("select", *picks)
         case "select":
             chosen = args[0].apply("select", *rates[1:])
-            return chosen + args[0].apply("steady") if args[0].depends_on([variable]) else chosen
+            return (
+                chosen + args[0].apply("steady", term) if args[0].depends_on([variable]) else chosen
+            )
         case "below" | "floor":
-            return term.apply("steady")
+            return term.apply("steady", term)
         case "along":
             return args[1] * rates[2] + (rates[0] if args[0].op == "along" else 0)
         case "steady":
             return term
         case "defined":
             return term.terms.zero
-    return term.terms.undefined
+    return term.apply("unknown")
 
 
 class Expansion(NamedTuple):

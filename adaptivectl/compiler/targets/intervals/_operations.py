@@ -159,7 +159,8 @@ OPERATIONS: dict[str, Callable[..., Interval]] = {
     "middle": _middle,
     "along": lambda a, k, x: a,
     "defined": _zero,
-    "steady": lambda x: _unknown_where(x.low < x.high, _zero(x)),
+    "steady": lambda x, source: _unknown_where(x.low < x.high, _zero(x)),
+    "unknown": lambda source: Interval(*[source.low.like(math.nan)] * 2),
 }
 
 
@@ -167,6 +168,6 @@ def enclosure(name: str, *args: Interval) -> Interval:
     """An operation's result, which is unknown if it is too large or needs what is unknown."""
     result = OPERATIONS[name](*args)
     known = (abs(result.low) < LARGEST) & (abs(result.high) < LARGEST)
-    for arg in args[:1] if name in ("select", "both", "along") else args:
+    for arg in args[:1] if name in ("select", "both", "along", "steady") else args:
         known = known & arg.low.eq(arg.low)
     return Interval(known.select(result.low, math.nan), known.select(result.high, math.nan))

@@ -70,6 +70,8 @@ def _nearest(x: Term) -> Term:
 
 
 def _power(x: Term, y: Term) -> Term:
+    if x.is_number and x.value > 0 and y.needs:
+        return (y * x.apply("log")).apply("exp")
     if not y.is_number or y.value % 1 or abs(y.value) > _LARGEST_EXPONENT:
         return x.apply("pow", y)
     if y.value <= 0:

@@ -44,7 +44,7 @@ class Slopes:
         if term.op == "select":
             return self._select(term)
         if term.op in ("below", "floor", "steady"):
-            return [term.apply("hull", self.at_zero[term]).apply("steady")] * len(self._none)
+            return [term.apply("hull", self.at_zero[term]).apply("steady", term)] * len(self._none)
         if term.op == "add":
             factors = [terms.one, terms.one]
         elif term.op == "mul":
@@ -53,6 +53,8 @@ class Slopes:
         elif term.op in ("max", "min"):
             share = self._ramp(args[0] - args[1], self.at_zero[args[0]] - self.at_zero[args[1]])
             factors = [share, 1 - share] if term.op == "max" else [1 - share, share]
+        elif any(arg.depends_on(self._moving) for arg in args[1:]):
+            return [term.apply("unknown")] * len(self._none)
         else:
             factors = [self._secant(term)]
         columns = zip(*map(self, args[: len(factors)]), strict=True)
@@ -69,8 +71,8 @@ class Slopes:
         rise = x.apply("max", 0) - start.apply("max", 0)
         side = (-x.apply("hull", start)).apply("below")
         secant = side.apply("both", rise / (x - start))
-        return secant.apply("along", side.apply("steady"), x).apply(
-            "along", side.apply("steady"), start
+        return secant.apply("along", side.apply("steady", x), x).apply(
+            "along", side.apply("steady", start), start
         )
 
     def _secant(self, term: Term) -> Term:
@@ -88,12 +90,12 @@ class Slopes:
                 return 2 * self._ramp(x, start) - 1
             case "defined":
                 return self._terms.zero
-            case "pow" if not rest[0].depends_on(self._moving):
+            case "pow":
                 tangent = rest[0] * between.apply("pow", rest[0] - 1)
                 return tangent.apply("both", (term - first) / (x - start))
             case op if op in RATES:
                 return _smooth_secant(op, x, start)
-        return self._terms.undefined
+        return term.apply("unknown")
 
     def _select(self, term: Term) -> list[Term]:
         """A change of branch on the way is a jump, unless both branches start from one value."""
@@ -101,7 +103,7 @@ class Slopes:
         chosen = [test.apply("select", a, b) for a, b in zip(self(yes), self(no), strict=True)]
         if self.at_zero[yes] is self.at_zero[no] or not test.depends_on(self._moving):
             return chosen
-        same_branch = test.apply("hull", self.at_zero[test]).apply("steady")
+        same_branch = test.apply("hull", self.at_zero[test]).apply("steady", term)
         return [slope + same_branch for slope in chosen]
 
     def form(self, root: Term) -> Form | None:

@@ -7,7 +7,9 @@ Besides arithmetic and the elementary functions there are:
 
 - `below(x)`: 1 where x < 0 and 0 where x > 0. At zero it is either, which is Filippov's sense.
 - `select(c, a, b)`: a where c is 1, and b where c is 0.
-- `defined(x)`: zero, wherever x is defined. `steady(x)`: zero, over a box on which x is constant.
+- `defined(x)`: zero, wherever x is defined.
+- `steady(x, source)`: zero, over a box on which x is constant. `unknown(source)`: never known.
+  These mark a jump or a gap in `source`, which keeps those of two sources from cancelling.
 - `hull(a, b)`: some number between a and b. `middle(x)`: one number in x's enclosure.
 - `both(a, b)`: one value by two formulas. The second may be undefined.
 - `along(a, k, x)`: a, whose derivative is k times that of x, plus a's own if it too is an `along`.
@@ -28,7 +30,7 @@ _FOLDS: dict[str, Callable[..., Any]] = {
     "below": lambda x: int(x < 0) if x else None,
     "floor": lambda x: math.floor(x) if x % 1 else None,
     "pow": lambda x, y: x if x in (0, 1) and y > 0 else None,
-    **dict.fromkeys(("defined", "steady"), lambda _: 0),
+    "defined": lambda _: 0,
 }
 _THROUGH_ZERO = ("sqrt", "cbrt", "expm1", "log1p", "erf", "sin", "sinh", "tanh")
 _THROUGH_ZERO += ("asin", "atan", "asinh", "atanh")
@@ -142,6 +144,8 @@ class Terms:
             return self._sum(*args)
         if op == "mul":
             return self._product(*args)
+        if op == "steady" and args[0].is_number:
+            return self.zero
         if op == "select" and args[0].is_number:
             return args[1] if args[0].value else args[2]
         if op in ("select", "max", "min", "hull", "both") and args[-2] is args[-1]:
