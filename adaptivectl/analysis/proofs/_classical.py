@@ -6,6 +6,7 @@ squares' factors and on the ideal weights, and it is solved exactly. Nothing her
 
 import itertools
 from fractions import Fraction
+from typing import Any
 
 import numpy as np
 import scipy.linalg
@@ -18,10 +19,12 @@ from ._members import StartMap, spread
 from ._model import Model
 
 _MOST_UNKNOWNS = 200
+_RESTARTS = 6
+_BARRIER = 0.1
 
 
 def classical(model: Model) -> tuple[Model, Term] | None:
-    """The model with its ideal weights, which may depend on uncertain parameters, and the function."""
+    """The model with its ideal weights, which may depend on uncertain values, and the function."""
     assert model.rest is not None
     terms, count = model.terms, model.settling
     z, w = model.variables(model.resting[:count]), model.variables(model.free)
@@ -55,13 +58,9 @@ def classical(model: Model) -> tuple[Model, Term] | None:
     ]
     if (mixture := _positive_mixture(blocks)) is None:
         return None
-    rounded = solutions.astype(float)
-    mixture = _tightened(
-        mixture,
-        blocks,
-        _at_starts(model, basis) @ rounded.T,
-        rounded[:, squares.stop :: len(factors)],
-    )
+    rounded, values = solutions.astype(float), _at_starts(model, basis + factors)
+    slopes = rounded[:, squares.stop :].reshape(len(rounded), len(w), -1) @ values[len(basis) :]
+    mixture = _tightened(mixture, blocks, rounded @ values[: len(basis)], slopes)
     found = exact(mixture) @ solutions
     pulls = found[squares.stop :].reshape(len(w), -1) / found[squares, None]
     ideal = [terms.dot(row, factors) * Fraction(-1, 2) for row in pulls]
@@ -69,46 +68,51 @@ def classical(model: Model) -> tuple[Model, Term] | None:
     return model.with_ideal(ideal), function
 
 
-def _at_starts(model: Model, basis: list[Term]) -> np.ndarray:
-    """Each of `basis` at some starts, with a row for each."""
+def _at_starts(model: Model, parts: list[Term]) -> np.ndarray:
+    """A row for each of `parts`, at some starts and uncertain values."""
     assert model.rest is not None
+    varied = [*range(model.plant_states), *model.uncertain]
     points = np.tile(model.centre, (64, 1))
-    points[:, : model.plant_states] = spread(*model.box, len(points), 0)
-    offsets = {
-        model.terms.variable(k): model.starts[k] - model.rest.place[k] for k in model.resting
-    }
-    tape = Tape(substituted(basis, offsets), model.variables(range(len(model.names))))
-    return tape.at(points).T
+    points[:, varied] = spread(*np.transpose([model.ranges[k] for k in varied]), len(points), 0)
+    starts = {model.terms.variable(k): model.starts[k] - model.rest.place[k] for k in model.resting}
+    return Tape(substituted(parts, starts), model.variables(range(len(model.names)))).at(points)
 
 
 def _tightened(
-    mixture: np.ndarray, blocks: list[np.ndarray], at_starts: np.ndarray, pulls: np.ndarray
+    mixture: np.ndarray, blocks: list[np.ndarray], values: np.ndarray, slopes: np.ndarray
 ) -> np.ndarray:
-    """A mixture that leaves the weights less room, and keeps the blocks positive definite."""
-    roots = [np.linalg.inv(np.linalg.cholesky(np.tensordot(mixture, b, 1))) for b in blocks]
-    blocks_there = [root @ block @ root.T for root, block in zip(roots, blocks, strict=True)]
-    norms = sum(np.linalg.norm(block, axis=(1, 2)) for block in blocks_there)
-    norms = norms + abs(pulls / np.diag(np.tensordot(mixture, blocks[-1], 1))).sum(axis=1) * (
-        norms == 0
-    )
-    units = 1 / np.where(norms > 0, norms, np.inf)
+    """A mixture that leaves the weights less room, and keeps the blocks positive definite.
 
-    def cost(step: np.ndarray) -> float:
-        trial = mixture + step * units
-        values = np.concatenate(
-            [np.linalg.eigvalsh(np.tensordot(trial, b, 1)) for b in blocks_there]
-        )
-        squares = np.diag(np.tensordot(trial, blocks[-1], 1))
-        if values.min() <= 1e-6 * values.max():
-            return np.inf
-        level = (at_starts @ trial).max() + np.sum((trial @ pulls) ** 2 / squares) / 4
-        return float(np.log(level / squares).mean() - 0.1 * np.log(values / values.mean()).mean())
+    `values` are those of each solution at some starts, and `slopes` its terms that are linear in
+    each weight. The last block holds the factors of the weights' squares.
+    """
+    factors = np.einsum("kii->ki", blocks[-1])
 
-    simplex = np.vstack([np.zeros(len(units)), 0.5 * np.eye(len(units))])
-    options = {"initial_simplex": simplex, "adaptive": True, "maxfev": 4000}
-    with np.errstate(all="ignore"):
-        step = scipy.optimize.minimize(cost, simplex[0], method="Nelder-Mead", options=options).x
-    return np.asarray(mixture + step * units)
+    def room(trial: np.ndarray) -> float:
+        squares, pulls = trial @ factors, np.tensordot(trial, slopes, 1)
+        level = (trial @ values + (1 / squares) @ pulls**2 / 4).max()
+        return float(np.log(level / squares).mean())
+
+    for _ in range(_RESTARTS):  # each in coordinates where the blocks are the identity
+        roots = [np.linalg.inv(np.linalg.cholesky(np.tensordot(mixture, b, 1))) for b in blocks]
+        scaled = [root @ block @ root.T for root, block in zip(roots, blocks, strict=True)]
+        pulls = slopes / np.sqrt(np.exp(room(mixture))) / (mixture @ factors)[:, None]
+        effects = np.hstack([each.reshape(len(mixture), -1) for each in (*scaled, pulls / 8)])
+        axes = np.linalg.pinv(np.linalg.qr(effects.T, mode="r"))
+
+        def cost(step: np.ndarray, at: Any = (mixture, axes, scaled)) -> float:
+            trial = at[0] + at[1] @ step
+            roots = np.concatenate([np.linalg.eigvalsh(np.tensordot(trial, b, 1)) for b in at[2]])
+            if roots.min() <= 0.01 * roots.max():
+                return np.inf
+            return room(trial) - _BARRIER * float(np.log(roots / roots.mean()).mean())
+
+        simplex = np.vstack([np.zeros(len(mixture)), 0.5 * np.eye(len(mixture))])
+        options = {"initial_simplex": simplex, "adaptive": True, "maxfev": 500}
+        with np.errstate(all="ignore"):
+            found = scipy.optimize.minimize(cost, simplex[0], method="Nelder-Mead", options=options)
+        mixture = mixture + axes @ found.x
+    return mixture
 
 
 def _sizes(model: Model) -> np.ndarray:

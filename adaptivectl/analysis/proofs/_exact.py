@@ -27,7 +27,7 @@ def quadratic_matrix(function: Term, variables: Sequence[Term]) -> np.ndarray | 
 
 
 def lowest_point(function: Term, variables: Sequence[Term]) -> np.ndarray | None:
-    """Where the function is least, if it is exactly a positive definite quadratic plus lower terms."""
+    """Where the function is least, if its second derivatives are constant and positive definite."""
     gradient = [derivative(function, x.value) for x in variables]
     slopes = substituted(gradient, dict.fromkeys(variables, function.terms.zero))
     rows = [

@@ -136,7 +136,7 @@ class Source:
         ]
 
     def _read(self, start: Mapping[str, Any] | None) -> tuple[Model, list[Term]]:
-        """The model, with every state that moves as resting and centred at its start; and the error."""
+        """The model, with every moving state as resting and centred at its start; and the error."""
         terms, count = Terms(), len(self.states)
         inputs = list(map(terms.variable, range(len(self.names) + 1)))
         sizes: list[int] = []

@@ -61,7 +61,7 @@ def without_function(source: Source, budget: Budget) -> tuple[Model, Argument, O
         model = at_rest(source.model, source.errors)
         found.append((model, *_towards_rest(source, model, budget)))
     except InputError:
-        if not found:
+        if not (found and Members(*found[0][:2]).volume()):
             raise
     return max(found[::-1], key=lambda each: len(found) > 1 and Members(*each[:2]).volume())
 

@@ -18,7 +18,7 @@ from ._quadratic import covering_level
 from ._search import Budget
 
 _WIDENINGS = 8
-_TRIALS_FOR_EACH_ENTRY = 40
+_TRIALS_FOR_EACH_ENTRY = 200
 _LOWEST_SHARE = 1e-12
 
 
