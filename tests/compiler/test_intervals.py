@@ -202,6 +202,7 @@ def test_every_form_of_a_random_formula_encloses_it(seed):
     forms = [
         intervals.mean_value(value, variables),
         intervals.multiplied_out(value),
+        *intervals.collected([value]),
         value.terms.dot(tightened, variables) + slopes.at_zero[guard],
         value.terms.total(entries),
     ]

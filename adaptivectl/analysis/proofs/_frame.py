@@ -13,6 +13,7 @@ from ...compiler.targets.intervals import (
     Tape,
     Term,
     along_rays,
+    collected,
     derivative,
     mean_value,
     multiplied_out,
@@ -45,7 +46,7 @@ class Frame:
         forwards, self.squares = factors or (identity, None)
         self._backwards = inverted(forwards)
         self.offsets = [self.terms.dot(row, coordinates) for row in self._backwards]
-        self.rates = self.moved(model.rest.rates)
+        self.rates = self._gathered(self.moved(model.rest.rates))
         (self.guard,) = self.moved(model.offset([model.guard], model.rest.place))
         if self.squares is not None:
             function = self.terms.dot(self.squares, [y * y for y in coordinates])
@@ -58,6 +59,13 @@ class Frame:
     def moved(self, roots: Sequence[Term]) -> list[Term]:
         """Terms in the distances from rest, in these coordinates."""
         return substituted(roots, dict(zip(self.coordinates, self.offsets, strict=True)))
+
+    def _gathered(self, rates: list[Term]) -> list[Term]:
+        """The rates with tighter enclosures. Those that plainly vanish at rest still do."""
+        tighter = collected(rates)
+        there = substituted(rates + tighter, dict.fromkeys(self.coordinates, self.terms.zero))
+        triples = zip(tighter, there, there[len(rates) :], strict=False)
+        return [rate - after if before.is_zero else rate for rate, before, after in triples]
 
     def spreads(self) -> dict[int, Fraction]:
         """For a quadratic function, each state's largest squared distance at level 1."""

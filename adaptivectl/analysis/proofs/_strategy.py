@@ -23,7 +23,7 @@ from ._tuning import Tuner
 
 # From easy to hard: the room that the bounds on the weights' drift leave, and the share that is
 # asked for of the level that samples then allow.
-_ATTEMPTS = [(2.0, 0.01), (2.0, 0.2), (2.0, 1), (1.3, 1), (1.1, 1), (1.02, 1), (1.002, 1)]
+_ATTEMPTS = [*((2.0, share) for share in (0.01, 0.1, 0.25, 0.5, 1)), (1.3, 1), (1.1, 1), (1.002, 1)]
 _TUNING_MARGIN = 1.5
 _SAMPLES_TO_TUNE, _SAMPLES_TO_PLAN = 192, 1536
 _MOST_STATES_FOR_A_NETWORK = 4

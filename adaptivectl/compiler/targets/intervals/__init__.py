@@ -1,7 +1,7 @@
 """The graph read as real arithmetic, and enclosed over boxes by native code."""
 
 from ._calculus import Expansion, derivative, mean_value, substituted
-from ._polynomials import monomials, multiplied_out
+from ._polynomials import collected, monomials, multiplied_out
 from ._reading import read
 from ._slopes import Slopes, along_rays
 from ._tape import Tape
@@ -14,6 +14,7 @@ __all__ = [
     "Term",
     "Terms",
     "along_rays",
+    "collected",
     "derivative",
     "mean_value",
     "monomials",

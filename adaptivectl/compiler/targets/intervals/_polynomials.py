@@ -1,7 +1,8 @@
-"""Terms multiplied out, so that whatever cancels exactly is gone."""
+"""Terms multiplied out or gathered, so that whatever cancels exactly is gone."""
 
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from fractions import Fraction
 
 from ._terms import Term, ordered
@@ -44,3 +45,34 @@ def multiplied_out(root: Term) -> Term:
         return root
     products = (math.prod(factors, start=root.terms.one) for factors in polynomial)
     return root.terms.dot(polynomial.values(), products)
+
+
+def collected(roots: Sequence[Term]) -> list[Term]:
+    """`roots`, with like terms gathered in every sum. An interval counts each occurrence of a
+    variable apart, so `600 * (x + (y - x))` is far looser than `600 * y`.
+    """
+    terms = roots[0].terms
+    sums: dict[Term, dict[Term, Fraction]] = {}
+    made: dict[Term, Term] = {}
+
+    def whole(term: Term) -> Term:
+        if term not in made:
+            parts = sorted(sums[term], key=lambda part: part.index)
+            made[term] = terms.dot(map(sums[term].get, parts), parts)
+        return made[term]
+
+    for term in ordered(roots):
+        factor, rest = term.factors()
+        if term.is_number:
+            sums[term] = {terms.one: factor}
+        elif term.op == "add":
+            a, b = (sums[arg] for arg in term.args)
+            sums[term] = {part: a.get(part, 0) + b.get(part, 0) for part in a | b}
+        elif rest is not term:
+            sums[term] = {part: factor * value for part, value in sums[rest].items()}
+        else:
+            factor, rest = (
+                terms.make(term.op, *map(whole, term.args)) if term.args else term
+            ).factors()
+            sums[term] = {rest: factor}
+    return list(map(whole, roots))
