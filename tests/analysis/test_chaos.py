@@ -105,6 +105,17 @@ def test_two_chaotic_attractors_are_told_apart():
     np.testing.assert_allclose(wells, np.sign(found["x4"]), atol=1e-3)
 
 
+@thorough
+def test_the_exponent_follows_a_relay():
+    """Two neighbouring runs, with tanh(100 x) for the relay, part at 0.19. The poles give 0.15."""
+
+    def field(x):
+        return jnp.array([x[1], x[2], 2 * jnp.sign(x[0]) - 1.2 * x[0] - x[1] - 0.6 * x[2]])
+
+    found = ac.basins(autonomous(field, 3), cube(3, 8, side=0.5), t1=300)
+    assert only(found, "chaotic") == pytest.approx(0.19, abs=0.01)
+
+
 def two_clocks(x):
     a, b = x[:2], x[2:]
     spins = ((a, 1), (b, 2**0.5))

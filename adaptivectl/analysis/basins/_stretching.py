@@ -9,8 +9,9 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PyTree
 
-from ...engine import Ending, Span, frozen, greater, random_shares
+from ...engine import Ending, Leeway, Span, frozen, greater, random_shares
 from ...loop import Metric, NonNegative, Snapshot, Trial
+from ...loop._hybrid import Switched
 from ...loop.waveforms import first_after
 from ...runs._plan import Plan
 from ...runs._survey import finished
@@ -77,6 +78,20 @@ class Stretching(Trial):
 
     def cross_break(self, t: Array, y: Any, memory: Any) -> tuple[Any, Any]:
         y, memory = super().cross_break(t, y, memory)
+        return (y, memory) if isinstance(memory, Switched) else self._scaled_back(t, y, memory)
+
+    def settle(self, t: Array, y: Any, memory: Any, leeway: Leeway) -> Any:
+        y, memory, noise = super().settle(t, y, memory, leeway)
+        # After an event the time has a derivative too. Only the change at a fixed time is scaled.
+        rate = frozen(super().field(t, y, memory).state)
+
+        def moved(y: Any, by: Array) -> Any:
+            return y._replace(state=jax.tree.map(lambda v, own: v + own * by, y.state, rate))
+
+        y, memory = self._scaled_back(frozen(t), moved(y, frozen(t) - t), memory)
+        return moved(y, t - frozen(t)), memory, noise
+
+    def _scaled_back(self, t: Array, y: Any, memory: Any) -> tuple[Any, Any]:
         weights = jnp.where(self._sizes > 0, 1 / self._sizes, 0)
         gauge = weights * whole_state(self.sample(t, y, memory))
         (state, memory), growth = _renormalised((y.state, memory), gauge)
@@ -88,19 +103,15 @@ class Stretching(Trial):
     def field(self, t: Array, y: Any, memory: Any) -> Any:
         rate = super().field(t, y, memory)
         integrals = frozen(rate.integrals)
-        if "stretch" in integrals and self._has_divergence:
+        if self._has_divergence(memory):
             flat, unravel = ravel_pytree(frozen(y.state))
             dynamics, now = frozen((self.dynamics, t))
             slopes = jax.jacfwd(lambda v: ravel_pytree(dynamics.field(now, unravel(v), None))[0])
-            divergence = jnp.trace(slopes(flat))
-            integrals["stretch"] = integrals["stretch"].at[-1].set(divergence)
+            integrals["stretch"] = integrals["stretch"].at[-1].set(jnp.trace(slopes(flat)))
         return rate._replace(integrals=integrals)
 
-    @property
-    def _has_divergence(self) -> bool:
-        hardware = self.loop.hardware
-        plain = hardware.sample_time is None and hardware.longest_delay is None
-        return plain and self._sizes.size <= _MOST_DIVERGENCE_STATES
+    def _has_divergence(self, memory: Any) -> bool:
+        return memory is None and bool(self._sizes.size <= _MOST_DIVERGENCE_STATES)
 
     def observe(self, tally: Any, span: Span) -> Any:
         fixed = span._replace(at=lambda fraction: frozen(span.at(fraction)))
@@ -108,7 +119,7 @@ class Stretching(Trial):
 
     def report(self, ending: Ending) -> dict[str, Any]:
         report = super().report(ending)
-        known = ~ending.may_have_jumped & self._has_divergence
+        known = ~ending.may_have_jumped & self._has_divergence(ending.memory)
         return report | {"swelling": jnp.where(known, report["metrics"]["stretch"][-1], jnp.nan)}
 
 
