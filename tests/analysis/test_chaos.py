@@ -116,6 +116,21 @@ def test_the_exponent_follows_a_relay():
     assert only(found, "chaotic") == pytest.approx(0.19, abs=0.01)
 
 
+@thorough
+@pytest.mark.parametrize("sample_time", [None, 0.25])
+def test_the_exponent_follows_a_dead_time(sample_time):
+    """Mackey and Glass's equation with a delay of 30, whose exponent is 0.0071 by plain fixed steps."""
+
+    class Production(ac.Controller):
+        def law(self, t, x, state, r):
+            return ac.Action(0.2 * x / (1 + x**10))
+
+    hardware = ac.Hardware(delay=30, sample_time=sample_time)
+    loop = ac.ClosedLoop(Lag(0.1), Production(), hardware=hardware)
+    found = ac.basins(loop, ac.Box(x=(0.5, 1.2), samples=8), t1=5000)
+    assert only(found, "chaotic") == pytest.approx(0.0071, abs=5e-4)
+
+
 def two_clocks(x):
     a, b = x[:2], x[2:]
     spins = ((a, 1), (b, 2**0.5))

@@ -18,6 +18,9 @@ from ._orbits import HALVES, Laps
 from ._stretching import Stretched, stretched
 
 _LONGER = 10
+# A change that is not scaled back may use this share of the range of floating point. It is lost in
+# the solver's error once it has shrunk by the second figure, in e-folds.
+_HEADROOM, _LOST = 0.6, -12
 # A torus nearly repeats after many turns, so a cycle that makes more than these is looked at again.
 _TRUSTED_TURNS = 4
 # A run stays in one place if its last two fifths share this much of their range.
@@ -43,14 +46,15 @@ _REST_BLURS = 10
 
 
 class _Wanderers(NamedTuple):
-    """Runs with their `reach` and `growth` in the last of `HALVES`, and the `unit` in each
-    direction: the range, or more in one where the run is at rest.
+    """Runs with their `reach` and `growth` in the last of `HALVES`, their last `level`, and the
+    `unit` in each direction: the range, or more in one where the run is at rest.
     """
 
     runs: np.ndarray
     reach: np.ndarray
     unit: np.ndarray
     growth: np.ndarray
+    level: np.ndarray
 
     def __call__(self, picks: np.ndarray) -> "_Wanderers":
         return _Wanderers(*(values[picks] for values in self))
@@ -83,10 +87,10 @@ def with_aperiodic(
     free = {setting: left(own) for setting, own in enumerate(by_setting) if own.size}
     pending = dict(free)
     while groups := [(setting, g) for setting, own in pending.items() for g in _groups(own)]:
-        copies = _long_copies(settled, [group for _, group in groups], sizes)
+        copies, t1 = _long_copies(settled, [group for _, group in groups], sizes)
         advanced = set()
         for k, (setting, group) in enumerate(groups):
-            attractor = _judged(settled, group, copies(slice(k * COPIES, (k + 1) * COPIES)))
+            attractor = _judged(settled, group, copies(slice(k * COPIES, (k + 1) * COPIES)), t1)
             if attractor and not any(_is_same(attractor, other) for other in new[setting]):
                 new[setting].append(attractor)
                 advanced.add(setting)
@@ -107,8 +111,8 @@ def _stays(settled: Settled) -> np.ndarray:
     return np.asarray((shared > _OVERLAP * either + rest).any(axis=1))
 
 
-def _run(settled: Settled, starts: Points, times: int, sizes: np.ndarray) -> Stretched:
-    plan, t1 = Plan(settled.sweep.plan.loop, starts, None), times * float(settled.sweep.trial.t1)
+def _run(settled: Settled, starts: Points, t1: float, sizes: np.ndarray) -> Stretched:
+    plan = Plan(settled.sweep.plan.loop, starts, None)
     # A very long run would be taken for a stiff one, for the few of its steps that stability holds.
     batch = settled.sweep.batch
     solver = None if batch.stiff_rows or batch.path == "diffrax" else diffrax.Tsit5()
@@ -119,11 +123,11 @@ def _run(settled: Settled, starts: Points, times: int, sizes: np.ndarray) -> Str
 
 
 def _wanderers(settled: Settled, runs: np.ndarray, sizes: np.ndarray) -> _Wanderers:
-    again = _run(settled, Points(starts_of(settled.sweep.plan, runs)), 1, sizes)
+    again = _run(settled, Points(starts_of(settled.sweep.plan, runs)), settled.t1, sizes)
     reach, shapes = again.outline[:, 1:].max(axis=1), settled.shapes(runs)
     at_rest = _REST_BLURS * shapes.allowances(shapes.coarsest)
     unit = np.maximum(reach.sum(axis=1), at_rest)
-    return _Wanderers(runs, reach, unit, again.growth[:, -1])(np.isfinite(again.growth[:, -1]))
+    return _Wanderers(runs, reach, unit, again.growth[:, -1], again.level)(np.isfinite(again.level))
 
 
 def _groups(left: _Wanderers) -> list[_Wanderers]:
@@ -147,13 +151,18 @@ def _nudge(group: _Wanderers) -> float:
     return _NUDGE_IN_CHAOS if group.growth[0] > _SEEMS_CHAOTIC else _NUDGE
 
 
-def _long_copies(settled: Settled, groups: list[_Wanderers], sizes: np.ndarray) -> Stretched:
+def _long_copies(
+    settled: Settled, groups: list[_Wanderers], sizes: np.ndarray
+) -> tuple[Stretched, float]:
+    """The copies of each group in turn, and how long they ran."""
     nudges = np.array([_nudge(group) * group.unit[0] for group in groups])
     starts = nudged(settled, [group.runs for group in groups], nudges, wide=False, seed=0)
-    return _run(settled, starts, _LONGER, sizes)
+    room = _HEADROOM * np.log(np.finfo(settled.outlines.dtype).max)
+    t1 = settled.t1 * room / max(room / _LONGER, *(group.level.max() for group in groups))
+    return _run(settled, starts, t1, sizes), t1
 
 
-def _judged(settled: Settled, group: _Wanderers, copies: Stretched) -> Attractor | None:
+def _judged(settled: Settled, group: _Wanderers, copies: Stretched, t1: float) -> Attractor | None:
     """What most of the copies are on, if that is chaos or a torus that attracts."""
     unit, reach = group.unit[0], copies.outline[:, 1:].max(axis=1)
     stretching = copies.growth > np.maximum(_CHAOTIC, _LEAST_GROWTH * copies.growth[:, ::-1])
@@ -174,7 +183,7 @@ def _judged(settled: Settled, group: _Wanderers, copies: Stretched) -> Attractor
     if back.sum() < MUST_RETURN:
         return None
     hull, states = reach[back].max(axis=0), len(settled.shapes.view.angles)
-    span = _LONGER * float(settled.sweep.trial.t1) * sum(end - begin for begin, end in HALVES)
+    growth = np.where(copies.level > _LOST, copies.growth.sum(axis=1), np.nan)[back].mean()
     return Attractor(
         group.runs[:1],
         kind,
@@ -183,7 +192,7 @@ def _judged(settled: Settled, group: _Wanderers, copies: Stretched) -> Attractor
         hull,
         _ALIKE * np.maximum(hull.sum(axis=0), unit),
         settled.shapes.size[group.runs[0]],
-        exponent=float(copies.growth[back].sum(axis=1).mean() / span),
+        exponent=float(growth / t1 / sum(end - begin for begin, end in HALVES)),
     )
 
 
@@ -193,7 +202,7 @@ def _is_same(a: Attractor, b: Attractor) -> bool:
 
 def _owners(settled: Settled, known: list[Attractor], left: _Wanderers) -> np.ndarray:
     """For each run, the position of the nearest attractor that it could be on, or -1."""
-    span = float(settled.sweep.trial.t1) * (HALVES[-1][1] - HALVES[-1][0])
+    span = settled.t1 * (HALVES[-1][1] - HALVES[-1][0])
     gaps = np.full((len(known), len(left.runs)), np.inf)
     for gap, attractor in zip(gaps, known, strict=True):
         short = (attractor.reach - left.reach) / attractor.margin

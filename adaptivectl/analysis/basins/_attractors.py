@@ -56,6 +56,10 @@ class Settled(NamedTuple):
     outlines: np.ndarray
     visited: np.ndarray
 
+    @property
+    def t1(self) -> float:
+        return float(self.sweep.trial.t1)
+
 
 class _Test(NamedTuple):
     """The `allowances` of every run, the `scale` of the nudges, and whether the test is `sharp`."""

@@ -9,6 +9,7 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PyTree
 
+from ...compiler import in_rings
 from ...engine import Ending, Leeway, Span, frozen, greater, random_shares
 from ...loop import Metric, NonNegative, Snapshot, Trial
 from ...loop._hybrid import Switched
@@ -24,7 +25,8 @@ _MOST_DIVERGENCE_STATES = 32
 
 class Stretch(Metric):
     """For each of `HALVES`, a number whose derivative `Stretching` makes the growth of a small
-    change, in e-folds. Then the e-folds by which volume grew, or NaN.
+    change, in e-folds; one for the e-folds by which that change is longer than it began; and the
+    e-folds by which volume grew.
 
     `sizes` bring the numbers of `whole_state` to like sizes. One of zero is left out.
     """
@@ -32,7 +34,7 @@ class Stretch(Metric):
     sizes: NonNegative
 
     def integrand(self, now: Snapshot, t1: Array) -> PyTree:
-        return jnp.zeros_like(now.t, shape=len(HALVES) + 1)
+        return jnp.zeros_like(now.t, shape=len(HALVES) + 2)
 
     def value(self, integral: PyTree, tally: PyTree) -> Array:
         return jnp.asarray(integral)
@@ -52,7 +54,7 @@ def _renormalised(tree: PyTree, gauge: Array) -> tuple[PyTree, Array]:
 @_renormalised.defjvp
 def _(primals: Any, tangents: Any) -> Any:
     tree, gauge = tangents
-    length = greater(jnp.sum(gauge**2), jnp.finfo(gauge.dtype).tiny) ** 0.5
+    length = greater(abs(gauge).max(), jnp.finfo(gauge.dtype).tiny)
     return _renormalised(*primals), (jax.tree.map(lambda v: v / length, tree), jnp.log(length))
 
 
@@ -60,6 +62,8 @@ class Stretching(Trial):
     """A trial with a `Stretch`, to be differentiated along the start of the plant's first state.
 
     This is Benettin's method, with the change scaled back to unit length after every step.
+    A step cannot rewrite all that is in transit through a dead time, so there the change is left
+    to grow.
     """
 
     @property
@@ -94,9 +98,17 @@ class Stretching(Trial):
     def _scaled_back(self, t: Array, y: Any, memory: Any) -> tuple[Any, Any]:
         weights = jnp.where(self._sizes > 0, 1 / self._sizes, 0)
         gauge = weights * whole_state(self.sample(t, y, memory))
-        (state, memory), growth = _renormalised((y.state, memory), gauge)
+        state, so_far = y.state, y.integrals["stretch"]
+        if any(in_rings(memory)):
+            level = _renormalised((), gauge)[1]
+            growth = level - so_far[-2]
+        else:
+            (state, memory), growth = _renormalised((state, memory), gauge)
+            level = frozen(growth)
         within = [(t > begin * self.t1) & (t <= end * self.t1) for begin, end in HALVES]
-        grown = y.integrals["stretch"] + growth * jnp.stack([*within, False])
+        grown = jnp.hstack(
+            [so_far[:-2] + jnp.where(jnp.stack(within), growth, 0), level, so_far[-1]]
+        )
         integrals = frozen(y.integrals) | {"stretch": grown}
         return y._replace(state=state, integrals=integrals), memory
 
@@ -125,7 +137,8 @@ class Stretching(Trial):
 
 class Stretched(NamedTuple):
     """For each run: its `Outline`, `Moments` and `Lap`; the `growth` of a small change in each of
-    `HALVES`; and the `swelling` of volume. The last two are in e-folds.
+    `HALVES`; its `level` at the end, which is zero if it was scaled back; and the `swelling` of
+    volume, or NaN. The last three are in e-folds.
 
     A run that ended early has NaN.
     """
@@ -134,6 +147,7 @@ class Stretched(NamedTuple):
     moments: np.ndarray
     lap: np.ndarray
     growth: np.ndarray
+    level: np.ndarray
     swelling: np.ndarray
 
     def __call__(self, runs: Any) -> "Stretched":
@@ -150,8 +164,9 @@ def stretched(plan: Plan, t1: float, view: View, sizes: np.ndarray, options: Opt
     report, slopes = sweep.batch.run(plan.count, plan.rows)
     # The engine takes a derivative per relative change, and then divides by the number's size.
     size = abs(plan.rows(0, plan.count)[:, [column]])
-    growth = slopes["metrics"]["stretch"][:, :-1, 0] * np.where(size > 0, size, 1)
-    found = [*(report["metrics"][name] for name in metrics), growth, report["swelling"]]
+    folds = slopes["metrics"]["stretch"][..., 0] * np.where(size > 0, size, 1)
+    found = [report["metrics"][name] for name in metrics]
+    found += [folds[:, :-2], folds[:, -2], report["swelling"]]
     for values in found:
         values[~finished(report, t1)] = np.nan
     return Stretched(*found)
