@@ -17,7 +17,7 @@ from ._style import COLOURS, evenly_picked, legend, literal, panels, setting, ti
 
 _MOST_SETTINGS, _MOST_PANELS, _MOST_FACTORS, _MOST_POINTS = 7, 12, 20, 2000
 _MARKERS = {"pass": "o", "unsure": "s", "fail": "X"}
-_LIMIT = {"color": "0.2", "linewidth": 0.8, "linestyle": "--"}
+_LIMIT: dict[str, Any] = {"color": "0.2", "linewidth": 0.8, "linestyle": "--"}
 
 
 def _whiskers(found: xr.Dataset, name: str) -> np.ndarray:

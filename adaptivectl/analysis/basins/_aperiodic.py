@@ -65,8 +65,8 @@ def with_aperiodic(
 ) -> list[list[Attractor]]:
     """The attractors at each setting: those `found` so far, with the chaotic and quasi-periodic."""
     open_ = whole & _stays(settled)
-    for attractor in (a for own in found for a in own if a.crossings <= _TRUSTED_TURNS):
-        open_[attractor.runs] = False
+    for trusted in (a for own in found for a in own if a.crossings <= _TRUSTED_TURNS):
+        open_[trusted.runs] = False
     if not open_.any():
         return found
     sizes = typical(np.ptp(settled.visited[open_], axis=1))

@@ -216,7 +216,9 @@ class Lap(Metric):
         now = step.at(1.0)
         heading = (self.view(now) - self.view(step.at(2 / 3))) * weights * weights
         waiting = self.start(now)._replace(began=step.t1, heading=heading)
-        timing = _Lap(*tally[:4], farthest, crossings, last, in_step, value)
+        timing = tally._replace(
+            farthest=farthest, crossings=crossings, last=last, in_step=in_step, value=value
+        )
         return choose(step.t0 < _WINDOWS[1][0] * t1, waiting, timing)
 
     def value(self, integral: PyTree, tally: PyTree) -> Array:
