@@ -119,7 +119,7 @@ def test_the_exponent_follows_a_relay():
 @thorough
 @pytest.mark.parametrize("sample_time", [None, 0.25])
 def test_the_exponent_follows_a_dead_time(sample_time):
-    """Mackey and Glass's equation with a delay of 30, whose exponent is 0.0071 by plain fixed steps."""
+    """Mackey and Glass's equation with a delay of 30. Plain fixed steps give 0.0071."""
 
     class Production(ac.Controller):
         def law(self, t, x, state, r):
