@@ -105,6 +105,32 @@ def test_two_chaotic_attractors_are_told_apart():
     np.testing.assert_allclose(wells, np.sign(found["x4"]), atol=1e-3)
 
 
+@thorough
+def test_the_exponent_follows_a_relay():
+    """Two neighbouring runs, with tanh(100 x) for the relay, part at 0.19. The poles give 0.15."""
+
+    def field(x):
+        return jnp.array([x[1], x[2], 2 * jnp.sign(x[0]) - 1.2 * x[0] - x[1] - 0.6 * x[2]])
+
+    found = ac.basins(autonomous(field, 3), cube(3, 8, side=0.5), t1=300)
+    assert only(found, "chaotic") == pytest.approx(0.19, abs=0.01)
+
+
+@thorough
+@pytest.mark.parametrize("sample_time", [None, 0.25])
+def test_the_exponent_follows_a_dead_time(sample_time):
+    """Mackey and Glass's equation with a delay of 30. Plain fixed steps give 0.0071."""
+
+    class Production(ac.Controller):
+        def law(self, t, x, state, r):
+            return ac.Action(0.2 * x / (1 + x**10))
+
+    hardware = ac.Hardware(delay=30, sample_time=sample_time)
+    loop = ac.ClosedLoop(Lag(0.1), Production(), hardware=hardware)
+    found = ac.basins(loop, ac.Box(x=(0.5, 1.2), samples=8), t1=5000)
+    assert only(found, "chaotic") == pytest.approx(0.0071, abs=5e-4)
+
+
 def two_clocks(x):
     a, b = x[:2], x[2:]
     spins = ((a, 1), (b, 2**0.5))
