@@ -165,12 +165,6 @@ def test_starts_and_limits_narrow_the_search():
     assert [at.x.item() for at in ac.equilibria(Fenced(), ac.Grid(x=[-2]))] == pytest.approx([-1])
 
 
-@pytest.mark.parametrize("verb", [ac.linearise, ac.equilibria])
-def test_a_sampled_loop_is_refused(verb):
-    with pytest.raises(ac.InputError, match="only a continuous loop"):
-        verb(ac.ClosedLoop(Lag(), hardware=ac.Hardware(sample_time=0.1)))
-
-
 @pytest.mark.parametrize(
     ("call", "message"),
     [

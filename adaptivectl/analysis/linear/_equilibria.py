@@ -1,4 +1,4 @@
-"""The points at which a continuous loop rests."""
+"""The points at which a loop rests."""
 
 import itertools
 from typing import Any
@@ -21,7 +21,7 @@ _SAME = 1e-6
 def equilibria(
     loop: ClosedLoop | Plant, starts: Any = None, *, t: float = 0.0
 ) -> list[Linearisation]:
-    """The equilibria of a continuous loop that a search from `starts` finds, unstable ones too.
+    """The equilibria of a loop that a search from `starts` finds, unstable ones too.
 
     A search can miss some. Those outside the plant's limits are left out, and angles that repeat
     are given once. Where the controller's state is free to rest anywhere, as adaptive weights
@@ -38,7 +38,7 @@ def equilibria(
     **Returns:** the linearisation at each, with its `x`, `poles` and `stability`, nearest the
     target first.
     """
-    equations = Equations.checked(loop, t)
+    equations = Equations.checked(loop, t, any_timing=True)
     goal, known = equations.goal, lengths(equations)
     sizes = typical_sizes(equations, known)
     starts = _guesses(equations, known, sizes) if starts is None else starts

@@ -1,62 +1,56 @@
-"""A continuous loop's linear model about one point, by autodiff."""
+"""A loop's linear model about one point, by autodiff."""
 
 import dataclasses
 import functools
-import math
 from collections.abc import Mapping
 from typing import Any, Literal
 
-import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PyTree
+from jaxtyping import PyTree
 
 from ..._errors import InputError, numbers
-from ...loop import (
-    ROUNDING,
-    ClosedLoop,
-    Dynamics,
-    Local,
-    Plant,
-    Real,
-    Slope,
-    Snapshot,
-    Waveform,
-    check_shape,
-    in_batches,
-)
-from ...loop.waveforms import Constant
+from ...loop import ROUNDING, ClosedLoop, Dynamics, Plant, Slope, check_shape, in_batches
 from ...runs._simulate import Run
 from ...runs._starts import Points
+from ._margins import Margins, margins_of
+from ._responses import REFERENCE_DERIVATIVES, halves_at, input_count, joined_local
 from ._rest import Equations
 from ._search import only_rounds_to_rest, settle
 from ._sizes import lengths, typical_sizes
+from ._timing import Halves, Model, split_model
 
-_REFERENCE_DERIVATIVES = 4
 # The share of its largest size to which a state is known at the end of a run.
 _RUN_ACCURACY = 1e-6
 
 
+class NoEquilibriumError(InputError):
+    """There is no point to linearise about, unless one is given."""
+
+
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Linearisation:
-    """z' = A z + B v and y = C z + D v, for small changes about a point.
+    """z' = A z + B v and y = C z + D v, for small changes about a point. With a `sample_time`,
+    A z + B v is instead the next z.
 
     **Attributes:**
 
     - `A`, `B`, `C`, `D`: NumPy matrices. `states`, `inputs` and `outputs` name z, v and y. The
-      states are the plant's, then the controller's, then those of any lagging actuator.
+      states are the plant's, the controller's, those of any lagging actuator, and then those of
+      any dead time.
+    - `sample_time`: the loop's or, if its law has slower tasks, the time in which they repeat.
     - `point`: the value of each state, by name. `x`, `controller_state` and `u` are the plant's
       state, the controller's and the input there, and `t` is the time.
     - `is_equilibrium`: whether the loop rests at the point.
-    - `is_smooth`: whether its rates have a derivative there. At a kink or a jump, the matrices
-      hold the mean of the slopes around the point.
+    - `is_smooth`: whether its rates have a derivative there, and no reset is about to fire. At a
+      kink or a jump, the matrices hold the mean of the slopes around the point.
     """
 
     A: np.ndarray
     B: np.ndarray
     C: np.ndarray
     D: np.ndarray
+    states: tuple[str, ...]
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     point: dict[str, float]
@@ -64,18 +58,30 @@ class Linearisation:
     controller_state: PyTree
     u: np.ndarray
     t: float
+    sample_time: float | None
     is_equilibrium: bool
-    is_smooth: bool = True
-    _spread: Any = 0.0
-
-    @property
-    def states(self) -> tuple[str, ...]:
-        return tuple(self.point)
+    is_smooth: bool
+    _spread: Any
+    _equations: Equations
 
     @property
     def poles(self) -> np.ndarray:
-        """The eigenvalues of `A`, from left to right."""
-        return np.sort_complex(_eigenvalues(self.A))
+        """The eigenvalues of `A`, from left to right or, if sampled, from the origin outwards."""
+        poles = np.sort_complex(_eigenvalues(self.A))
+        return poles[np.argsort(abs(poles), kind="stable")] if self.sample_time else poles
+
+    @functools.cached_property
+    def margins(self) -> Margins:
+        """The loop's gain, phase and delay margins at this point, and its sensitivity peak."""
+        _check_breakable("margins", self._equations.loop)
+        z = np.array(list(self.point.values()))
+        halves, _, smooth = halves_at(self._equations, z)
+        if not smooth or self._equations.is_on_a_reset(z):
+            raise InputError(
+                f"The loop has a kink or a jump at x = {self.x.tolist()}, so it has no linear "
+                "margins. Smooth that, or measure them by simulation with `margin`."
+            )
+        return margins_of(halves.broken(), len(halves.commands))
 
     @property
     def stability(self) -> Literal["stable", "unstable", "marginal", "undetermined"]:
@@ -99,17 +105,20 @@ class Linearisation:
     def _possible_poles(self) -> np.ndarray:
         """The poles of `A`, then those of matrices that rounding or the point's error allow.
 
-        Each entry is changed by its own error, so the outcome does not depend on the units.
+        Each entry is changed by its own error, so the outcome does not depend on the units. If
+        sampled, they are given as logarithms.
         """
         noise = np.random.default_rng(0).uniform(-2, 2, (4, *self.A.shape))
         changes = noise * (self._spread + ROUNDING / 10 * np.abs(self.A))
-        return _eigenvalues(self.A + np.concatenate([0 * changes[:1], changes, -changes]))
+        poles = _eigenvalues(self.A + np.concatenate([0 * changes[:1], changes, -changes]))
+        return np.log(poles + 1e-300j) if self.sample_time else poles
 
     def __repr__(self) -> str:
         place = np.array2string(self.x, separator=", ", formatter={"float": "{:.6g}".format})
         kind = self.stability if self.is_equilibrium else "not an equilibrium"
-        sizes = f"{len(self.point)} states, {len(self.inputs)} inputs, {len(self.outputs)} outputs"
-        return f"Linearisation at x = {place}: {kind}; {sizes}"
+        sizes = f"{len(self.states)} states, {len(self.inputs)} inputs, {len(self.outputs)} outputs"
+        sampled = f"; sampled every {self.sample_time:g}" if self.sample_time else ""
+        return f"Linearisation at x = {place}: {kind}; {sizes}{sampled}"
 
 
 def _eigenvalues(matrices: np.ndarray) -> np.ndarray:
@@ -123,42 +132,6 @@ def _is_clear_of_zero(values: np.ndarray) -> bool:
     return bool(abs(values[0]) > 2 * np.abs(values - values[0]).max())
 
 
-class _Taylor(Waveform):
-    """The polynomial whose value and derivatives at `time` are the rows of `derivatives`."""
-
-    derivatives: Real
-    time: Real
-
-    def at(self, t: Array) -> Array:
-        terms = enumerate(self.derivatives)
-        return sum(row * (t - self.time) ** k / math.factorial(k) for k, row in terms)  # type: ignore[return-value]
-
-
-@eqx.filter_jit
-@eqx.filter_vmap(in_axes=(None, None, None, 0))
-def _local(equations: Equations, broken: bool, size: int, point: Array) -> tuple[Local, Snapshot]:
-    """The rates and the outputs, of the state, a push on each input and the reference's terms."""
-    loop, t = equations.loop, equations.t
-    here = equations.evaluate(point[:size])[1]
-
-    def response(point: Array) -> Array:
-        z, push, nudge = jnp.split(point, [size, size + here.u.size])
-        if broken:  # cancel the change in the law's own input
-            push = push - (equations.evaluate(z)[1].u - here.u)
-        pushed = Constant(push) if loop.disturbance is None else loop.disturbance + Constant(push)
-        changes: dict[str, Any] = {"disturbance": pushed}
-        if loop.reference is not None:
-            terms = nudge.reshape(1 + _REFERENCE_DERIVATIVES, -1)
-            changes["reference"] = loop.reference + _Taylor(terms, t)
-        changed = dataclasses.replace(loop, **changes)
-        rate, now = dataclasses.replace(equations, loop=changed).evaluate(z)
-        if broken:
-            return jnp.append(rate, -now.u)
-        return jnp.concatenate([rate, now.outputs, *([] if loop.controller is None else [now.u])])
-
-    return Local.of(response, point), here
-
-
 def _doubt(z: np.ndarray, rate: np.ndarray, a: np.ndarray, terms: np.ndarray) -> np.ndarray:
     """How far an equilibrium may be from `z`, with room for a multiple root."""
     try:
@@ -168,44 +141,87 @@ def _doubt(z: np.ndarray, rate: np.ndarray, a: np.ndarray, terms: np.ndarray) ->
     return np.asarray(np.fmin(4 * distance, 1e-3 * np.abs(z) * np.isfinite(distance)))
 
 
+def _untimed(
+    equations: Equations, z: np.ndarray, broken: bool, doubt: Any
+) -> tuple[Model, np.ndarray, bool]:
+    """The model, how far each entry of its A may be off, and whether the loop is smooth."""
+    size, extra = z.size, input_count(equations)
+    look = functools.partial(in_batches, functools.partial(joined_local, equations, broken, size))
+    slope = Slope.at(
+        look, np.pad(z, (0, extra)), np.arange(size + extra) < size, np.pad(doubt, (0, extra))
+    )
+    smooth = not (slope.kinked[:size, :size].any() or slope.jumps[:size].any())
+    return split_model(*np.vsplit(slope.matrix, [size])), slope.spread[:size, :size], smooth
+
+
+def _timed(
+    equations: Equations, z: np.ndarray, broken: bool, doubt: Any
+) -> tuple[Model, np.ndarray, bool]:
+    halves, spreads, smooth = halves_at(equations, z, doubt)
+    if not np.isfinite(halves.slopes).all():
+        raise _no_derivative(z[: equations.goal.size])
+    join = Halves.broken if broken else Halves.closed
+    model, noise = join(halves), np.random.default_rng(0).choice([-1, 1], spreads.shape[1:])
+    other = join(halves._replace(slopes=halves.slopes + noise * spreads * (halves.slopes != 0)))
+    return model, abs(other.a - model.a) if other.a.shape == model.a.shape else 0 * model.a, smooth
+
+
+def _no_derivative(x: np.ndarray) -> InputError:
+    return InputError(
+        f"The loop has no finite derivative at x = {x.tolist()}. Give another point, or smooth any "
+        "root or division that is singular there."
+    )
+
+
 def linearised(
     equations: Equations, z: np.ndarray, *, broken: bool = False, doubt: Any = 0.0
 ) -> tuple[Linearisation, np.ndarray]:
     """The linear model about the whole state `z`, and the `doubt` that there is in that state."""
-    loop, plant, size = equations.loop, equations.loop.plant, z.size
-    references = 0 if loop.reference is None else loop.reference(equations.t).size
-    extra = len(plant.input_names) + (1 + _REFERENCE_DERIVATIVES) * references
-    look = functools.partial(in_batches, functools.partial(_local, equations, broken, size))
-    point, is_state = np.pad(z, (0, extra)), np.arange(size + extra) < size
-    (value, exact, terms), here = jax.tree.map(lambda part: part[0], look(point[None]))
-    own = Local(value[:size], exact[:size, :size], terms[:size])
+    loop, names = equations.loop, equations.names
+    own, here = jax.tree.map(lambda part: part[0], equations.look_and_see(z[None]))
     rests = bool(own.is_zero(z, doubt).all())
     with np.errstate(all="ignore"):
-        doubt = doubt + (_doubt(z, *own) if rests and not broken else np.zeros(size))
-    slope = Slope.at(lambda rows: look(rows)[0], point, is_state, np.pad(doubt, (0, extra)))
-    blocks = (
-        np.hsplit(rows, [size, size + here.u.size]) for rows in np.vsplit(slope.matrix, [size])
+        doubt = doubt + (_doubt(z, *own) if rests and not broken else np.zeros(z.size))
+    model, spread, smooth = (_timed if equations.is_timed else _untimed)(
+        equations, z, broken, doubt
     )
-    (a, b, b_reference), (c, d, d_reference) = blocks
-    b_reference, d_reference = (
-        block.reshape(len(block), 1 + _REFERENCE_DERIVATIVES, references)
-        for block in (b_reference, d_reference)
-    )
-    inputs = outputs = tuple(plant.input_names)
+    inputs = outputs = tuple(loop.plant.input_names)
+    kept = list(range(len(model.d) if broken else len(inputs)))
+    if len(kept) > len(inputs):
+        samples = range(len(kept) // len(inputs))
+        inputs = outputs = tuple(f"{name}_{k}" for k in samples for name in inputs)
     if not broken:
-        outputs = (*plant.output_names, *(() if loop.controller is None else inputs))
-        for order in range(1 + _REFERENCE_DERIVATIVES):
-            to_rate, to_output = b_reference[:, order], d_reference[:, order]
-            if order == 0 or to_rate.any() or to_output.any():
-                b, d = np.hstack([b, to_rate]), np.hstack([d, to_output])
+        outputs = (*loop.plant.output_names, *(() if loop.controller is None else inputs))
+        terms = np.arange(len(kept), input_count(equations)).reshape(1 + REFERENCE_DERIVATIVES, -1)
+        for order, columns in enumerate(terms):
+            if order == 0 or model.b[:, columns].any() or model.d[:, columns].any():
                 suffix = f"_d{order}" if order else ""
-                inputs += tuple(f"reference{k + 1}{suffix}" for k in range(to_rate.shape[1]))
-    place = dict(zip(equations.names, z.tolist(), strict=True)), here.x, here.controller_state
-    smooth = not (slope.kinked[:size, :size].any() or slope.jumps[:size].any())
-    verdict = rests, smooth, slope.spread[:size, :size]
+                inputs += tuple(f"reference{k + 1}{suffix}" for k in range(columns.size))
+                kept += columns.tolist()
     return Linearisation(
-        a, b, c, d, inputs, outputs, *place, here.u, float(equations.t), *verdict
+        model.a,
+        model.b[:, kept],
+        model.c,
+        model.d[:, kept],
+        states=names[: len(model.a) - len(model.added)] + model.added,
+        inputs=inputs,
+        outputs=outputs,
+        point=dict(zip(names, z.tolist(), strict=True)),
+        x=here.x,
+        controller_state=here.controller_state,
+        u=here.u,
+        t=float(equations.t),
+        sample_time=model.period,
+        is_equilibrium=rests,
+        is_smooth=smooth and not equations.is_on_a_reset(z, doubt),
+        _spread=spread,
+        _equations=equations,
     ), doubt
+
+
+def _check_breakable(asked: str, loop: ClosedLoop) -> None:
+    if loop.controller is None or not loop.plant.input_names:
+        raise InputError(f"{asked} is asked for, but there is no loop to break. Give a controller.")
 
 
 def _whole_state(equations: Equations, x: Any) -> np.ndarray:
@@ -214,7 +230,7 @@ def _whole_state(equations: Equations, x: Any) -> np.ndarray:
         sizes = typical_sizes(equations, lengths(equations))
         found, at_rest = settle(equations, equations.centre[None], sizes)
         if not at_rest[0] or only_rounds_to_rest(equations, found, sizes)[0]:
-            raise InputError(
+            raise NoEquilibriumError(
                 f"No equilibrium was found from x = {equations.goal.tolist()}. Give the point to "
                 "linearise about as x, or search more widely with `equilibria`."
             )
@@ -244,11 +260,14 @@ def _end_of(run: Run, loop: ClosedLoop) -> tuple[dict[str, Any], np.ndarray]:
 def linearise(
     loop: ClosedLoop | Plant, x: Any = None, *, t: float | None = None, broken: bool = False
 ) -> Linearisation:
-    """The linear model of a continuous loop, or of a plant alone, about one point.
+    """The linear model of a loop, or of a plant alone, about one point.
 
     Its inputs are a signal added to each of the plant's inputs, then the reference, if there is
     one ("reference1", ...), then any derivatives of it that the law uses ("reference1_d1", ...).
     Its outputs are the plant's outputs and, under a controller, the plant's inputs.
+
+    A sampled loop gives a discrete model, which is exact for inputs that are held. Dead time in a
+    continuous loop becomes a Pade model, of an order that covers the loop's frequencies.
 
     **Arguments:**
 
@@ -259,19 +278,17 @@ def linearise(
     - `t`: the time at which everything that varies is held. By default 0, or the end of a `Run`.
     - `broken`: cut the loop at the plant's input, and give the loop transfer function L for
       margins. Its sign is that of negative feedback: the closed loop's poles make I + L singular.
+      A loop with sampling or dead time is cut at the law's command.
     """
     if t is None:
         t = float(x.t[-1]) if isinstance(x, Run) else 0.0
-    equations = Equations.checked(loop, t)
-    if broken and equations.loop.controller is None:
-        raise InputError("broken is set, but there is no loop to break. Give a controller.")
+    equations = Equations.checked(loop, t, any_timing=True)
+    if broken:
+        _check_breakable("broken", equations.loop)
     x, peaks = _end_of(x, equations.loop) if isinstance(x, Run) else (x, np.zeros(0))
     z = _whole_state(equations, x)
     doubt = _RUN_ACCURACY * np.pad(peaks, (0, z.size - peaks.size))
     model, _ = linearised(equations, z, broken=bool(broken), doubt=doubt)
     if not all(np.isfinite(matrix).all() for matrix in (model.A, model.B, model.C, model.D)):
-        raise InputError(
-            f"The loop has no finite derivative at x = {model.x.tolist()}. Give another point, or "
-            "smooth any root or division that is singular there."
-        )
+        raise _no_derivative(model.x)
     return model

@@ -31,7 +31,8 @@ def settle(equations: Equations, z: np.ndarray, sizes: np.ndarray) -> tuple[np.n
                     tried = np.where(np.abs(z[chunk]) <= share * sizes, 0, z[chunk])
                     found = equations.rests(tried)
                     z[chunk[found]], at_rest[chunk[found]] = tried[found], True
-                    chunk = chunk[~found]
+                    if not (chunk := chunk[~found]).size:
+                        break
     return z, at_rest
 
 

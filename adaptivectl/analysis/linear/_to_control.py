@@ -18,13 +18,14 @@ def to_control(linear: Linearisation) -> Any:
     """
     if not isinstance(linear, Linearisation):
         raise InputError(f"linear is a {type(linear).__name__}. Give what `linearise` returns.")
-    moving = np.flatnonzero(linear.A.any(axis=1) | linear.B.any(axis=1))
+    still = np.eye(len(linear.A)) if linear.sample_time else 0
+    moving = np.flatnonzero((still != linear.A).any(axis=1) | linear.B.any(axis=1))
     return import_control().ss(
         linear.A[np.ix_(moving, moving)],
         linear.B[moving],
         linear.C[:, moving],
         linear.D,
-        dt=0,
+        dt=linear.sample_time or 0,
         states=_labels([linear.states[position] for position in moving]),
         inputs=_labels(linear.inputs),
         outputs=_labels(linear.outputs),
