@@ -13,8 +13,10 @@ from ...runs._plan import Plan
 from ...runs._starts import Box, Sampled, Starts
 from ...runs._survey import Visited
 from ...runs._sweep import Options, Sweep
+from ..gradient._paths import plan_for
 from ..gradient._sensitivities import checked_metric, stacked
-from ._problem import Goal
+from ._goal import Goal
+from ._robustness import ROWS, Plants
 
 _LEAST_SAMPLES, _LEAST_REGION_SAMPLES = 256, 4096
 # Of the way that a state has to go. One that ends where it began goes by its farthest swing.
@@ -29,16 +31,19 @@ def _plant_state(now: Snapshot) -> Any:
 class Judge:
     """The rows of a before-and-after table: the cost, each limit, and any further `metrics`."""
 
-    def __init__(self, goal: Goal, metrics: Any, t1: float, options: Options) -> None:
+    def __init__(
+        self, goal: Goal, metrics: Any, t1: float, options: Options, wrt: Sequence[str] = ()
+    ) -> None:
         if not isinstance(metrics, Mapping | None):
             raise InputError(f"metrics is {metrics!r}. Give a dictionary from names to metrics.")
-        self._goal, self._t1, self._options = goal, t1, options
+        self._goal, self._t1, self._options, self._wrt = goal, t1, options, wrt
         self._metrics: dict[str, Metric] = {}
         if isinstance(goal.cost, Metric):
             self._metrics["cost"] = goal.cost
+        margins = [ROWS[name] for name in goal.margins]
         limited = [(name, metric) for name, (metric, _) in goal.limits.items()]
         for name, metric in (*limited, *(metrics or {}).items()):
-            if not isinstance(name, str) or name in (*_OWN_ROWS, *self._metrics):
+            if not isinstance(name, str) or name in (*_OWN_ROWS, *margins, *self._metrics):
                 raise InputError(f"The name {name!r} is taken in the table. Give it another.")
             self._metrics[name] = checked_metric(f"metrics[{name!r}]", metric)
         self._metrics["final error"] = steady_error(norm("error"))
@@ -103,6 +108,9 @@ class Judge:
         if "cost" in rows:
             cost = rows.pop("cost")
             rows = {"cost": cost if finished.all() else np.inf, _OWN_ROWS[1]: cost} | rows
+        if goal.margins:  # with the search's own columns, so that nothing is compiled again
+            plan = plan_for(loop, starts, self._wrt)[0]
+            rows |= Plants(plan, self._t1, np.zeros(0, int)).worst(list(goal.margins))
         converged = np.mean(report["outcome"] == Outcome.CONVERGED)
         return rows | {"converged": converged, "lost": np.mean(~finished)}
 
@@ -110,6 +118,6 @@ class Judge:
         """From the measures before and after. `converged` and `lost` are shares of the starts."""
         rows = {name: ("loop", [float(side[name]) for side in pair]) for name in pair[0]}
         table = xr.Dataset(rows, {"loop": ["before", "after"]})
-        for name, (_, most) in self._goal.limits.items():
-            table[name].attrs["limit"] = most
+        for name, (kind, bound) in self._goal.thresholds.items():
+            table[name].attrs[kind] = bound
         return table if table["lost"].any() else table.drop_vars(_OWN_ROWS[1], errors="ignore")

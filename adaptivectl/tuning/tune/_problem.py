@@ -1,22 +1,23 @@
 """A tuning problem: runs any number of trial points as one batch, and scores each."""
 
 import functools
-import math
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._errors import InputError, numbers, positive_number
+from ..._errors import InputError
+from ...engine import Rows
 from ...loop import Metric, Outcome
 from ...runs._plan import Plan
 from ...runs._sweep import Options, Sweep
-from ..gradient._sensitivities import Measured, Mode, Sensitivities, checked_metric
+from ..gradient._sensitivities import Measured, Sensitivities, stacked
+from ._goal import Goal
+from ._robustness import MOST_NUMBERS, Plants
 from ._sizes import usual_sizes
 from ._space import Space
 from ._surrogates import Straying, Unconverged, continuous_limit
-
-Limits = dict[str, tuple[Metric, float]]
+from ._units import Sizing
 
 # Without `max_steps`, a trial is given up when it takes this much longer than the first guesses.
 _STEPS_FACTOR, _STEPS_LEAST = 20, 5000
@@ -25,48 +26,13 @@ _STEPS_FACTOR, _STEPS_LEAST = 20, 5000
 _ROUGH_RADIUS, _FINE_RADIUS, _REACH, _FARTHEST = 100, 0.5, 1e6, 1e12
 # The tolerance, if none is given, as a share of the error's usual size.
 _TOLERANCE_SHARE = 1e-3
-# A number is as good as zero if doubling it changes every metric by less than the first share. A
-# large step in it is then one that changes some metric by about the second.
-_IDLE, _LARGE_CHANGE = 1e-4, 0.5
-_MOST_PROBES, _PROBE_SHRINKING = 12, 10
+# Runs have been won back when their errors stay within about this many times their usual size.
+_CALM = 3
 _REGION_RTOL = 1e-4
+# Where a derivative is zero, these large steps show whether the metrics move by this share anyway.
+_STRIDES, _FELT = (0.7, -0.7, 3, -3), 1e-3
 
-
-class Goal(NamedTuple):
-    """What to minimise, over which share of the worst starts, and within which limits."""
-
-    cost: Metric | Literal["region"]
-    tail: float
-    limits: Limits
-
-    @classmethod
-    def checked(cls, cost: Any, tail: Any, limits: Any) -> "Goal":
-        if not (isinstance(cost, str) and cost == "region"):
-            checked_metric("cost", cost)
-        if positive_number("tail", tail) > 1:
-            raise InputError(f"tail is {tail!r}. Give a share of the starts, at most 1.")
-        if not isinstance(limits, Mapping | None) or not all(
-            isinstance(pair, tuple | list) and len(pair) == 2 for pair in (limits or {}).values()
-        ):
-            raise InputError(
-                f"limits is {limits!r}. Give names with a metric and the most that it may be, "
-                "as in {'peak input': (ac.metrics.peak('u'), 0.8)}."
-            )
-        checked = {}
-        for name, (metric, most) in (limits or {}).items():
-            label = f"limits[{name!r}]"
-            if numbers(label, most).ndim:
-                raise InputError(f"{label} allows {most!r}. Give one number.")
-            checked[name] = (checked_metric(label, metric), float(most))
-        return cls(cost, float(tail), checked)
-
-    @property
-    def is_region(self) -> bool:
-        return not isinstance(self.cost, Metric)
-
-    def worst(self, costs: np.ndarray) -> np.ndarray:
-        """The positions of the costs that the tail covers."""
-        return np.argsort(-costs)[: math.ceil(round(self.tail * len(costs), 9)) or 1]
+DERIVATIVE_FREE = "derivative-free"
 
 
 class Sloped(NamedTuple):
@@ -77,13 +43,15 @@ class Sloped(NamedTuple):
 
 
 class Score(NamedTuple):
-    """How a point did. `cost` covers the starts that were not lost, and is infinite if none.
+    """How a point did, which stands for these `values`. `cost` covers the starts that were not
+    lost, and is infinite if none.
 
-    `excess` has a row for each start and a column for each limit, and is above zero where that
-    is broken: it is the relative excess, compressed when large.
+    `excess` has an entry for each limit on each start, and then for each margin, and is above zero
+    where that is broken: it is the relative excess, compressed when large.
     """
 
     point: np.ndarray
+    values: np.ndarray
     cost: Sloped
     excess: Sloped
     straying: Sloped | None
@@ -96,8 +64,26 @@ class Score(NamedTuple):
         return float(self.excess.value.max(initial=0))
 
 
+class _Values(NamedTuple):
+    """Plain runs, in the place of `Sensitivities`. Their slopes are zero."""
+
+    sweep: Sweep
+    names: tuple[str, ...]
+    numbers: int
+    mode: str = DERIVATIVE_FREE
+
+    def run(self, count: int, rows: Rows, *, screen: bool = False) -> Measured:
+        report = self.sweep.batch.run(count, rows)[0]
+        values = stacked(report["metrics"], self.names, (count,), np).astype(float)
+        slopes = np.zeros((*values.shape, self.numbers))
+        return Measured(values, slopes, *(report[name] for name in Measured._fields[2:]))
+
+
 class Problem:
-    """The runs that score a point: every start, with the tuned numbers at `positions`."""
+    """The runs that score a point: every start, with the tuned numbers at `positions`.
+
+    **Attributes:** `no_gradient`, why the runs carry no derivatives, or else "".
+    """
 
     def __init__(
         self,
@@ -106,12 +92,13 @@ class Problem:
         space: Space,
         goal: Goal,
         t1: float,
-        mode: Mode,
+        mode: Any,
         options: Options,
     ) -> None:
         self.space, self.goal = space, goal
         self._plan, self._positions, self._t1, self._mode = plan, positions, t1, mode
         self._options = options
+        self.no_gradient = "that was asked for" if mode == DERIVATIVE_FREE else ""
         self._rows = plan.rows(0, plan.count)
         self._trial = Sweep(plan, t1, {}, options).trial
         if goal.is_region:  # a share needs few digits
@@ -153,13 +140,20 @@ class Problem:
         self._prepare()
 
     def _prepare(self) -> None:
-        self._sensitivities = Sensitivities(
-            self._plan, self._t1, self._metrics, self._positions, self._mode, self._options
+        plan, t1, metrics, options = self._plan, self._t1, self._metrics, self._options
+        self._runs: Sensitivities | _Values = (
+            _Values(Sweep(plan, t1, metrics, options), tuple(metrics), self._positions.size)
+            if self.no_gradient
+            else Sensitivities(plan, t1, metrics, self._positions, self._mode, options)
         )
+
+    def _give_up_gradients(self, reason: str) -> None:
+        self.no_gradient = reason
+        self._prepare()
 
     @property
     def mode(self) -> str:
-        return self._sensitivities.mode
+        return self._runs.mode
 
     def _batch(self, points: Sequence[np.ndarray]) -> tuple[int, Any]:
         values = np.array([self.space.values(point) for point in points])
@@ -172,39 +166,78 @@ class Problem:
 
         return len(points) * len(self._rows), rows
 
-    def find_units(self) -> None:
-        """Give a unit to each number that is zero, or as good as zero, from what it changes."""
-        space = self.space
+    def measure(self, points: Sequence[np.ndarray]) -> Measured:
+        return self._runs.run(*self._batch(points))
+
+    def screened(self, points: Sequence[np.ndarray]) -> Measured:
+        """As `measure`. If a run has a jump that its derivative misses, no later run has one."""
+        try:
+            return self._runs.run(*self._batch(points), screen=True)
+        except InputError:  # a fault that is not the derivative's is raised again below
+            self._give_up_gradients("a run crosses a jump that no gradient can follow")
+        return self.measure(points)
+
+    def find_units(self, random: np.random.Generator) -> Score | None:
+        """Give a unit to each number that is zero, or as good as zero, from what it changes.
+
+        If zeros leave the loop unstable, it first moves to stable values. It then returns the
+        score of those that it left.
+        """
+        space, left = self.space, None
         if not space.groups:
-            return
-        first = self._sensitivities.run(*self._batch([space.first]))
-        options = self._options
+            return None
+        first, options = self.screened([space.first]), self._options
         self._limit_steps(first)
-        values = np.where(np.isfinite(first.values) & (first.values != 0), first.values, np.inf)
-        slopes = np.where(np.isfinite(first.slopes), first.slopes, 0) / abs(values[..., None])
-        for group in space.groups:
-            effect = np.median(abs(slopes[..., group]).sum(-1).max(-1))
-            if effect > 0 and effect * space.size(group) < _IDLE:
-                downhill = np.where(slopes[:, 0, group].sum(0) > 0, -1, 1)
-                self._probe(group, downhill, _LARGE_CHANGE / effect, values)
+        if first.lost.any() and "straying" not in self._metrics:
+            self.expect_losses()
+        if (first.outcome != Outcome.CONVERGED).any() and not all(map(space.size, space.groups)):
+            here = self.score([space.first])[0]
+            if (values := self.stable_values(here, random)) is not None:
+                space.sized_by_effect |= here.values == 0
+                space.move_to(values)
+                left = here
+        self._size()
         self._options = options  # the other guesses may need more steps
         self._prepare()
+        return left
 
-    def _probe(self, group: np.ndarray, way: np.ndarray, unit: float, values: np.ndarray) -> None:
-        """A slope may be small because a minimum is near, so the step is tried and cut down."""
-        space = self.space
-        for _ in range(_MOST_PROBES):
-            if unit <= space.size(group):
-                return
-            space.set_unit(group, unit)
-            point = space.first
-            point[group] += way
-            found = self._sensitivities.run(*self._batch([space.inside(point)])).values
-            rises = np.where(np.isfinite(values), found / abs(values) - np.sign(values), 0).max(-1)
-            if np.median(rises) <= 1:
-                return
-            unit /= _PROBE_SHRINKING
-            space.set_unit(group, max(unit, space.size(group)))
+    def _size(self) -> None:
+        def measure(points: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray | None]:
+            found = self.measure(points)
+            if "straying" in self._metrics:
+                # The cost of a run that blows up changes by half at the least touch. How far it
+                # strays, which is the last metric, changes only with its rate of growth.
+                found.values[found.lost, :-1] = np.nan
+            return found.values, None if self.no_gradient else found.slopes
+
+        Sizing(self.space, measure).size_all()
+
+    def resized(self, values: np.ndarray) -> Score:
+        """The score of these values, in new units that suit them. Other points no longer hold."""
+        self.space.move_to(values)
+        self._size()
+        return self.score([self.space.first])[0]
+
+    @functools.cached_property
+    def _plants(self) -> Plants:
+        return Plants(self._plan, self._t1, self._positions)
+
+    def stable_values(self, here: Score, random: np.random.Generator) -> np.ndarray | None:
+        """Values that make the linearised loop stable and lose no more starts, if `here` leaves
+        it unstable and any are found.
+        """
+        if here.point.size > MOST_NUMBERS or self._mode == DERIVATIVE_FREE:
+            return None
+        space = self.space.copy()
+        space.move_to(here.values)
+        try:
+            values = self._plants.stabilising(space, random)
+        except InputError:  # a loop with no linear model is left to its runs
+            return None
+        if values is None or not self.allows(values):
+            return None
+        before, after = np.split(self.measure([here.point, self.space.at(values)]).lost, 2)
+        return values if after.sum() <= before.sum() else None
 
     def _limit_steps(self, measured: Measured) -> None:
         if self._options.get("max_steps") is None:
@@ -216,46 +249,65 @@ class Problem:
         self, guesses: Sequence[np.ndarray], wrt: Sequence[str], nearby: np.ndarray
     ) -> list[Score]:
         """Score the first guesses, refuse what cannot be tuned, and compile all that is needed."""
-        measured = self._sensitivities.run(*self._batch(guesses), screen=True)
+        measured = self.screened(guesses)
         self._limit_steps(measured)
         if measured.lost.any() and "straying" not in self._metrics:
             self.expect_losses()
-            measured = self._sensitivities.run(*self._batch(guesses))
+            measured = self.measure(guesses)
         self._check_effects(measured, wrt, nearby)
         scores = self._scores(guesses, measured)
-        if not measured.slopes[:, 0].any() and not any(
-            score.worst_excess or score.lost.any() for score in scores
-        ):
+        if self.no_gradient or measured.slopes[:, 0].any():
+            return scores
+        if any(score.worst_excess or score.lost.any() for score in scores):
+            return scores
+        if not self._is_felt(guesses[0], np.arange(nearby.size), slice(1)):
             raise InputError(
                 "cost has no useful gradient: its derivative is zero on every start. Use a cost "
                 "that changes smoothly, such as ac.metrics.itse(), or give `guesses`."
             )
+        self._give_up_gradients("the cost's derivative is zero")
         return scores
+
+    def _is_felt(self, point: np.ndarray, moved: np.ndarray, columns: slice = slice(None)) -> bool:
+        """Whether a large step in these numbers changes a metric."""
+        step = np.isin(np.arange(point.size), moved) * self.space.reach(point)
+        points = [self.space.inside(point + stride * step) for stride in (0, *_STRIDES)]
+        here, *there = np.split(self.measure(points).values[:, columns], len(points))
+        return not np.allclose(there, here, rtol=_FELT, atol=0, equal_nan=True)
 
     def _check_effects(self, measured: Measured, wrt: Sequence[str], nearby: np.ndarray) -> None:
         def idle(slopes: np.ndarray, names: Sequence[str]) -> list[str]:
             return [n for n in names if not slopes[..., self.space.indices("wrt", n)].any()]
 
+        if not (names := idle(measured.slopes, wrt)):
+            return
         # A layer behind one whose weights are zero has no effect either, but only at first.
-        if names := idle(measured.slopes, wrt):
-            names = idle(self._sensitivities.run(*self._batch([nearby])).slopes, names)
-        if names:
-            flat = (
+        flat = idle(self.screened([nearby]).slopes, names)
+        if names := [n for n in flat if not self._is_felt(nearby, self.space.indices("wrt", n))]:
+            cause = (
                 "The cost has no useful gradient if it is flat, as a peak at time 0 is, or if "
                 "the loop starts at rest; otherwise tune another parameter."
             )
             raise InputError(
                 f"{', '.join(names)} has no effect on the cost or the limits, on any start. "
-                + (flat if len(names) == len(wrt) else "Leave it out of wrt.")
+                + (cause if len(names) == len(wrt) else "Leave it out of wrt.")
             )
+        if flat and not self.no_gradient:
+            self._give_up_gradients(f"the derivative by {flat[0]} is zero, though it has an effect")
 
     def score(self, points: Sequence[np.ndarray]) -> list[Score]:
-        return self._scores(points, self._sensitivities.run(*self._batch(points)))
+        return self._scores(points, self.measure(points))
 
-    def allows(self, point: np.ndarray) -> bool:
+    def has_recovered(self, score: Score) -> bool:
+        """A run may grow a billionfold without being lost, and its cost is then no guide."""
+        straying: Any = self._metrics["straying"]
+        calm = np.log1p((_CALM / _TOLERANCE_SHARE / _ROUGH_RADIUS) ** 2) / float(straying.most)
+        return not score.lost.any() and score.straying is not None and score.straying.value <= calm
+
+    def allows(self, values: np.ndarray) -> bool:
         """Whether the loop's own checks accept these values."""
         try:
-            self._plan.loop.with_parameters(self.space.parameters(point))
+            self._plan.loop.with_parameters(self.space.by_path(values))
         except ValueError:
             return False
         return True
@@ -292,11 +344,17 @@ class Problem:
         over = np.where(ended[:, None], 0, values[:, limits] - self._most)
         units = self._limit_units(over, slopes[~ended, limits])
         over = np.where(ended[:, None], -1, over / units)
-        steepness = ~ended[:, None] / (np.hypot(1, over) * units)
+        steepness = slopes[:, limits] * (~ended[:, None] / (np.hypot(1, over) * units))[..., None]
+        excess = Sloped(np.arcsinh(over).ravel(), steepness.reshape(-1, point.size))
+        if margins := self.goal.margins:
+            sloped = not self.no_gradient
+            shortfall = self._plants.excess(margins, self.space, point, sloped=sloped)
+            excess = Sloped(*map(np.concatenate, zip(excess, shortfall, strict=True)))
         return Score(
             point,
+            self.space.values(point),
             mean(0, kept[self.goal.worst(values[kept, 0])]),
-            Sloped(np.arcsinh(over), slopes[:, limits] * steepness[..., None]),
+            excess,
             mean(-1, np.arange(len(lost))) if "straying" in self._metrics else None,
             lost,
             float(np.mean(measured.outcome == Outcome.CONVERGED)),

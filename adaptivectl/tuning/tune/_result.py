@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,7 +41,7 @@ class Tuned:
 
     - `loop`, `parameters`: the tuned loop, and its tuned values by path.
     - `cost`: its cost on the tuning starts; infinite if it loses any.
-    - `met`: whether each limit holds on every tuning start.
+    - `met`: whether each limit and margin holds on every tuning start.
     - `succeeded`: whether every limit is met, no start is lost, and no fewer starts converge.
       `message` says more.
     - `interrupted`: whether Ctrl-C ended the search.
@@ -95,7 +94,7 @@ class Tuned:
         rows = {heading: ("before", "after", "")}
         for name, pair in self.table.data_vars.items():
             before, after = map(telling_format(pair.values, least=5), pair.values)
-            rows[f"  {name}"] = (before, after, _verdict(pair.values[1], pair.attrs))
+            rows[f"  {name}"] = (before, after, _verdict(pair))
         width = max(map(len, rows))
         table = [
             f"{k:<{width}} {a:>11} {b:>11}  {note}".rstrip() for k, (a, b, note) in rows.items()
@@ -103,10 +102,14 @@ class Tuned:
         return "\n".join([self.message, *changes, *table])
 
 
-def _verdict(value: float, attrs: Mapping[str, Any]) -> str:
-    if "limit" not in attrs:
-        return ""
-    return f"limit {attrs['limit']:.10g}: {'met' if value <= attrs['limit'] else 'NOT MET'}"
+def is_met(row: xr.DataArray) -> bool:
+    """Whether the tuned loop keeps to the threshold of this row of a table."""
+    return bool(row.attrs.get("least", -np.inf) <= row.item(1) <= row.attrs.get("limit", np.inf))
+
+
+def _verdict(row: xr.DataArray) -> str:
+    outcome = "met" if is_met(row) else "NOT MET"
+    return "".join(f"{kind} {bound:.10g}: {outcome}" for kind, bound in row.attrs.items())
 
 
 def _shown(values: Any) -> str:

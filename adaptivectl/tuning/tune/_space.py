@@ -1,5 +1,6 @@
 """The coordinates that tuning moves in, and their bounds."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -22,7 +23,8 @@ class Space:
     A positive number's coordinate is its logarithm. Any other is divided by its unit, which is
     its first size unless `set_unit` gives another.
 
-    **Attributes:** `groups`, the positions of the numbers that share each unit.
+    **Attributes:** `groups`, the positions of the numbers that share each unit;
+    `sized_by_effect`, which numbers have been too near zero to be their own unit.
     """
 
     def __init__(self, loop: ClosedLoop, paths: Sequence[str], bounds: Any, positive: Any) -> None:
@@ -49,8 +51,9 @@ class Space:
         for array in np.split(np.arange(len(serials)), np.cumsum(sizes)[:-1]):
             linear = array[~self._logarithmic[array]]
             self.groups += [linear] if linear.size > _MOST_APART else list(linear[:, None])
-        for group in self.groups:  # the 1 lasts only where a zero has no slope to go by
-            self.set_unit(group, self.size(group) or 1.0)
+        self.sized_by_effect = np.zeros(len(serials), bool)
+        self.move_to(self._initial)
+        self._first_values, self._first_units = self._clipped(self._initial), self._unit.copy()
 
     low = property(lambda self: self._point(self._least))
     high = property(lambda self: self._point(self._most))
@@ -62,7 +65,21 @@ class Space:
 
     def set_unit(self, group: np.ndarray, unit: float) -> None:
         """Points from before this no longer hold."""
-        self._unit[group] = unit
+        self._unit[group], self.sized_by_effect[group] = unit, True
+
+    def copy(self) -> "Space":
+        twin = copy.copy(self)
+        twin._unit, twin.sized_by_effect = self._unit.copy(), self.sized_by_effect.copy()
+        return twin
+
+    def move_to(self, values: np.ndarray) -> None:
+        """Make these the first values, and so the units. Points from before no longer hold."""
+        self._initial = values
+        for group in self.groups:  # a zero keeps its unit only if nothing shows its effect
+            self._unit[group] = self.size(group) or self._unit[group]
+
+    def at(self, values: np.ndarray) -> np.ndarray:
+        return self._point(self._clipped(values))
 
     def indices(self, label: str, name: str) -> np.ndarray:
         """Where a path, or all that lies under a prefix, is in a point."""
@@ -113,16 +130,24 @@ class Space:
         return np.clip(point, self.low, self.high)
 
     def parameters(self, point: np.ndarray) -> dict[str, np.ndarray]:
+        return self.by_path(self.values(point))
+
+    def by_path(self, values: np.ndarray) -> dict[str, np.ndarray]:
         ends = np.cumsum([np.prod(shape, dtype=int) for shape in self._shapes.values()])
-        parts = zip(self._shapes.items(), np.split(self.values(point), ends[:-1]), strict=True)
+        parts = zip(self._shapes.items(), np.split(values, ends[:-1]), strict=True)
         return {path: part.reshape(shape) for (path, shape), part in parts}
 
-    def runaways(self, first: np.ndarray, last: np.ndarray) -> list[str]:
+    def runaways(self, values: np.ndarray) -> list[str]:
         """The paths that have moved by orders of magnitude, and are not held by a bound."""
+        last = self.at(values)
+        size = np.maximum(abs(self._first_values), self._first_units)
         moved = np.where(
-            self._logarithmic, abs(last - first), np.log1p(abs(last) / self.reach(first))
+            self._logarithmic,
+            abs(last - self._point(self._first_values)),
+            np.log1p(abs(values) / size) * ~self.sized_by_effect,
         )
-        far = (moved > np.log(_RUNAWAY)) & (last > self.low) & (last < self.high)
+        held = np.isclose(values, [self._least, self._most], rtol=1e-9, atol=0).any(axis=0)
+        far = (moved > np.log(_RUNAWAY)) & ~held
         return [path for path in self._shapes if far[self.indices("wrt", path)].any()]
 
     def near(self, point: np.ndarray, random: np.random.Generator) -> np.ndarray:
@@ -151,4 +176,4 @@ class Space:
                     f"{path} must stay positive, but begins at {values[where].tolist()}. "
                     "Begin above zero."
                 )
-        return self._point(self._clipped(values))
+        return self.at(values)

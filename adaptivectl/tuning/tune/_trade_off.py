@@ -11,8 +11,8 @@ from ...engine import on_host
 from ...loop import ClosedLoop, Metric, unedited
 from ...runs._plan import as_starts, check_loop
 from ..gradient._sensitivities import checked_metric
+from ._goal import Goal
 from ._judging import Judge
-from ._problem import Goal
 from ._tune import tune
 
 # The weights' ratio runs from one over this to this.

@@ -1,4 +1,4 @@
-"""Tunes a loop's parameters by gradient descent."""
+"""Tunes a loop's parameters by gradient descent or, where there is no gradient, by evolution."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Unpack
@@ -7,6 +7,7 @@ import numpy as np
 import xarray as xr
 
 from ..._errors import InputError, unknown, whole_number
+from ...analysis.linear._linearise import NoEquilibriumError, linearise
 from ...engine import on_host
 from ...loop import ClosedLoop, Metric, unedited
 from ...results._tables import telling_format
@@ -14,10 +15,12 @@ from ...runs._plan import as_starts
 from ...runs._sweep import Options
 from ..gradient._paths import check_apart, listed, plan_for
 from ..gradient._sensitivities import Mode
+from ._campaign import Campaign
+from ._goal import Goal
 from ._judging import Judge
-from ._problem import Goal, Problem, Score
-from ._result import Iteration, Tuned
-from ._search import Search
+from ._problem import Problem, Score
+from ._result import Iteration, Tuned, is_met
+from ._robustness import MOST_NUMBERS
 from ._space import Space
 
 if TYPE_CHECKING:
@@ -36,6 +39,7 @@ def tune(
     cost: Metric | Literal["region"],
     wrt: str | Sequence[str],
     limits: Mapping[str, tuple[Metric, float]] | None = None,
+    margins: Mapping[str, float] | None = None,
     bounds: Mapping[str, tuple[Any, Any]] | None = None,
     positive: Sequence[str] = (),
     tail: float = 1.0,
@@ -44,7 +48,7 @@ def tune(
     metrics: Mapping[str, Metric] | None = None,
     optimiser: "optax.GradientTransformation | None" = None,
     iterations: int = 200,
-    mode: Mode = "auto",
+    mode: Mode | Literal["derivative-free"] = "auto",
     seed: int = 0,
     callback: Callable[[Iteration], None] | None = None,
     **options: Unpack[Options],
@@ -61,6 +65,8 @@ def tune(
     - `wrt`: parameter paths, or prefixes such as "controller.network".
     - `limits`: names with a metric and the most that it may be on any start, as in
       {"peak input": (ac.metrics.peak("u"), 0.8)}.
+    - `margins`: the least "gain" (a factor), "phase" (in degrees) and "delay" margins, and the
+      greatest "sensitivity" peak, of `linearise(loop, t=t1)` for every plant among the starts.
     - `bounds`: {path: (low, high)}. A value that begins outside is moved in.
     - `positive`: paths to keep above zero, besides the fields that are annotated `Positive`.
     - `tail`: the share of the starts, worst first, that the cost is the mean of.
@@ -70,8 +76,9 @@ def tune(
     - `metrics`: further rows for that table.
     - `optimiser`: any optax optimiser. The default is L-BFGS, which needs no learning rate.
     - `iterations`: the most batches of runs to spend.
-    - `mode`: as for `gradient`.
-    - `seed`: for the random guesses and the held-out starts.
+    - `mode`: as for `gradient`, or "derivative-free". Where the runs have no gradient, as with a
+      quantiser, the search goes on without one by itself.
+    - `seed`: for the random guesses, a search without derivatives, and the held-out starts.
     - `callback`: called with an `Iteration` after each one; `print` shows live progress.
 
     **Returns:** a `Tuned`, whose `loop` is the best one seen.
@@ -80,7 +87,7 @@ def tune(
 
     for name in options.keys() - Options.__annotations__.keys():
         raise unknown("option", name, [*tune.__annotations__, *Options.__annotations__])
-    goal, names = Goal.checked(cost, tail, limits), listed("wrt", wrt)
+    goal, names = Goal.checked(cost, tail, limits, margins), listed("wrt", wrt)
     iterations, seed = whole_number("iterations", iterations), whole_number("seed", seed, least=0)
     stepper = stepper_for(optimiser)
     plan, places = plan_for(loop, starts, names)
@@ -91,39 +98,42 @@ def tune(
     positions = np.concatenate([place.ravel() for place in places.values()])
     problem = Problem(plan, positions, space, goal, t1, mode, options)
 
-    judge = Judge(goal, metrics, t1, options)
+    if goal.margins:
+        _check_has_margins(loop, t1, positions.size)
+    judge = Judge(goal, metrics, t1, options, names)
     if held_out is not None:
         check_apart(loop, list(places), held_out := as_starts(loop, held_out))
     before = judge.measure(loop, plan.starts)
     if before["lost"] or guesses != 1:  # saves compiling twice
         problem.expect_losses()
-    problem.find_units()
+    left = problem.find_units(random)
     points = space.guesses(guesses, random)
     firsts = problem.begin(points, names, space.near(points[0], random))
-    searches = [Search(problem, first, stepper(problem)) for first in firsts]
-    history, ending = _iterate(problem, searches, iterations, callback, options.get("progress"))
+    campaign = Campaign(problem, stepper, random, firsts, left)
+    ending = campaign.run(iterations, callback, options.get("progress"))
 
-    winner = _winner(searches)
-    best = searches[winner].best
-    tuned = loop.with_parameters(space.parameters(best.point))
+    best = campaign.best
+    tuned = loop.with_parameters(space.by_path(best.values))
     held_out = judge.unseen(tuned, plan.starts, seed) if held_out is None else held_out
     training = judge.table([before, judge.measure(tuned, plan.starts)])
     table = judge.table([judge.measure(each, held_out) for each in (loop, tuned)])
-    met = {name: training[name].item(1) <= most for name, (_, most) in goal.limits.items()}
+    met = {name: is_met(training[name]) for name in goal.thresholds}
     faults = _faults(goal, best, training, table) + [
         f"{path} moved by a factor of over 10,000; if that is not usable, give it `bounds`."
-        for path in space.runaways(points[0], best.point)
+        for path in space.runaways(best.values)
     ]
+    method = [f"It searched without derivatives, since {problem.no_gradient}."]
+    method *= bool(problem.no_gradient)
     return Tuned(
         loop=tuned,
         original=loop,
-        parameters=space.parameters(best.point),
+        parameters=space.by_path(best.values),
         cost=np.inf if best.lost.any() else best.cost.value,
         met=met,
         succeeded=all(met.values()) and not best.lost.any() and _useful(goal, training),
         interrupted=ending == "Interrupted",
-        message=" ".join([f"{ending} after {len(history) - 1} iterations.", *faults]),
-        history=_history(history, space).assign_attrs(mode=problem.mode, best_guess=winner),
+        message=" ".join([f"{ending} after {campaign.iterations} iterations.", *method, *faults]),
+        history=campaign.history(),
         table=table,
         training=training,
         starts=plan.starts,
@@ -133,58 +143,22 @@ def tune(
     )
 
 
+def _check_has_margins(loop: ClosedLoop, t1: float, count: int) -> None:
+    if count > MOST_NUMBERS:
+        raise InputError(
+            f"wrt covers {count:,} numbers. With margins, tune at most {MOST_NUMBERS} of them."
+        )
+    try:
+        model = linearise(loop, t=t1)
+    except NoEquilibriumError:  # other gains may have one
+        model = linearise(loop, {}, t=t1)
+    _ = model.margins  # refused if there is no loop, or if it has a kink
+
+
 def _useful(goal: Goal, training: xr.Dataset) -> bool:
     """A lower cost is no success if starts stopped converging to pay for it."""
     before, after = training["converged"].values
     return bool(after > 0 if goal.is_region else after >= before)
-
-
-def _winner(searches: Sequence[Search]) -> int:
-    return min(range(len(searches)), key=lambda k: searches[k].rank(searches[k].best))
-
-
-def _summary(score: Score) -> tuple[float, float, float]:
-    return score.cost.value, float(score.lost.mean()), float(np.sinh(score.worst_excess))
-
-
-def _iterate(
-    problem: Problem, searches: Sequence[Search], iterations: int, callback: Any, progress: Any
-) -> tuple[list[Any], str]:
-    """Each iteration's accepted points, and how the search ended."""
-
-    def accepted() -> list[Any]:
-        return [((*_summary(s.here), s.here.converged), s.here.point) for s in searches]
-
-    history = [accepted()]
-    try:
-        for number in range(1, iterations + 1):
-            trials = {search: search.trial for search in searches if search.trial is not None}
-            if not trials:
-                break
-            for search, score in zip(trials, problem.score(list(trials.values())), strict=True):
-                search.tell(score)
-            history.append(accepted())
-            if callback is not None:
-                best = searches[_winner(searches)].best
-                callback(Iteration(number, *_summary(best), problem.space.parameters(best.point)))
-            if progress is not None:
-                progress(number, iterations)
-    except KeyboardInterrupt:
-        return history, "Interrupted"
-    going = any(search.trial is not None for search in searches)
-    return history, "Stopped at the limit" if going else "Finished"
-
-
-def _history(history: list[Any], space: Space) -> xr.Dataset:
-    dims = ("iteration", "guess")
-    figures = np.moveaxis(np.array([[each for each, _ in row] for row in history]), -1, 0)
-    names = ("cost", "lost", "excess", "converged")
-    variables: dict[str, Any] = {n: (dims, v) for n, v in zip(names, figures, strict=True)}
-    parameters = [[space.parameters(point) for _, point in row] for row in history]
-    for path, like in parameters[0][0].items():
-        axes = (f"{path}.axis{k}" for k in range(like.ndim))
-        variables[path] = ((*dims, *axes), [[each[path] for each in row] for row in parameters])
-    return xr.Dataset(variables, dict(zip(dims, map(np.arange, figures.shape[1:]), strict=True)))
 
 
 def _faults(goal: Goal, best: Score, training: xr.Dataset, table: xr.Dataset) -> list[str]:
@@ -200,12 +174,12 @@ def _faults(goal: Goal, best: Score, training: xr.Dataset, table: xr.Dataset) ->
         faults.append(f"It could not make any start converge by t1. {remedy}")
     elif table["lost"].item(1) and not goal.is_region:
         faults.append(f"{table['lost'].item(1):.1%} of the held-out starts are lost.")
-    for name, (_, most) in goal.limits.items():
+    for name, (_, bound) in goal.thresholds.items():
         tuning, held_out = training[name].item(1), table[name].item(1)
-        show = telling_format([tuning, held_out, most], noise=0)
-        if tuning > most:
-            faults.append(f"The limit {name!r} is not met: {show(tuning)} against {most:.10g}.")
-        elif held_out > most:
+        show = telling_format([tuning, held_out, bound], noise=0)
+        if not is_met(training[name]):
+            faults.append(f"The limit {name!r} is not met: {show(tuning)} against {bound:.10g}.")
+        elif not is_met(table[name]):
             faults.append(f"The limit {name!r} holds, but held-out starts reach {show(held_out)}.")
     before, after = training["converged"].values
     remedy = "Add the error to the cost, or a limit on the settling time."
