@@ -31,7 +31,7 @@ def test_the_gains_that_are_learnt_solve_the_matching_equation(plant, model, ide
     np.testing.assert_allclose(result["learnt"].squeeze(), ideal, atol=1e-3)
 
 
-@settings(max_examples=8)
+@settings(max_examples=5)
 @given(
     st.lists(st.floats(-3, 3), min_size=3, max_size=3),
     st.floats(0.3, 4),

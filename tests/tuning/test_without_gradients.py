@@ -42,6 +42,14 @@ def test_a_quantised_loop_is_tuned_from_zero_within_a_limit_in_any_units():
 
 
 @pytest.mark.thorough
+def test_a_quantiser_that_zero_gains_never_move_is_noticed_soon():
+    hardware = ac.Hardware(sample_time=0.1, quantisation=0.01)
+    loop = ac.ClosedLoop(Lag(), PID(0, 0), reference=1, hardware=hardware)
+    tuned = ac.tune(loop, t1=10, cost=ac.metrics.iae(), wrt="controller", iterations=8)
+    assert tuned.history.attrs["mode"] == "derivative-free"
+
+
+@pytest.mark.thorough
 def test_a_cost_whose_derivative_is_zero_everywhere_is_still_lowered():
     class Notched(StateFeedback):
         def law(self, t, x, state, r):

@@ -1,6 +1,5 @@
 """The linear loops of many sets of parameters at once, each about its own equilibrium."""
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -68,7 +67,7 @@ class Family:
 
     def __init__(self, loop: ClosedLoop, columns: Sequence[Column], t: float) -> None:
         equations = Equations.checked(loop, t, any_timing=True)
-        fields: Any = (getattr(equations, f.name) for f in dataclasses.fields(equations))
+        fields = equations.loop, equations.t, equations.revision
         self._varying = _Varying(*fields, tuple(columns), equations.centre)
         self._sizes = typical_sizes(equations, lengths(equations))
         self._schedule, self._layout = equations.schedule(), layout(equations)

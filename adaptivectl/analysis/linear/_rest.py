@@ -179,7 +179,7 @@ class Equations(eqx.Module):
     def _step(self, state: PyTree, measured: Array, phases: Any) -> tuple[Action, Any]:
         processor = self._dynamics.processor
         memory = processor.start(state)
-        memory = memory if phases is None else memory._replace(phases=tuple(phases))
+        memory = memory if phases is None else memory._replace(phases=list(phases))
         action, _, memory = processor.step(self.t, measured, memory)
         return action, memory
 

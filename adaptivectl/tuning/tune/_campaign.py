@@ -82,6 +82,11 @@ class Campaign:
         for search in going:
             search.tell([next(scores) for _ in search.trials])
         self._rows.append(self._rows[-1] | self._accepted())
+        # Zero gains cross no quantiser's step, but the first that do anything will.
+        if self.iterations.bit_count() == 1 and not self._problem.no_gradient:
+            self._problem.screened([search.here.point for search in going])
+            if self._problem.no_gradient:
+                self._searches = {k: self._search(s.best) for k, s in self._searches.items()}
 
     def _carry_on(self) -> bool:
         """Start another search from the best point, if one may do better than the last."""
