@@ -8,6 +8,7 @@ from ._from_papers import slow_model as slow_model
 from ._from_papers import smallest_learning_rate as smallest_learning_rate
 from ._margin import Margin as Margin
 from .linear._linearise import Linearisation as Linearisation
+from .linear._margins import Margins as Margins
 from .proofs._proof import Proof as Proof
 from .regions._nearest_failure import NearestFailure as NearestFailure
 from .requirements._verify import Verification as Verification
