@@ -186,8 +186,9 @@ class Leg(NamedTuple):
             leeway = self._leeway(accuracy, point.gauge, t1 - t0, y0, y1)
             (t, y), length = path(1.0), t1 - t0
             guards = self._guards(leeway), frozen(self)._guards(leeway)
-            found = land(*guards, path, attempt, length, footing.hair(t0, self.system.t1))
-            footing, t1 = footing.after(t1, length, found), t1 - found.ago
+            hair = footing.hair(t0, self.system.t1)
+            found = land(*guards, path, attempt, length, hair)
+            footing, t1 = footing.after(t1, length, hair, found), t1 - found.ago
             path = _cut_short(path, attempt, found.ago, frozen(length))
             y1 = path(1.0)[1]
             event = Event(self.inside(t1), found.which, (t, self.unravel(y)), leeway)

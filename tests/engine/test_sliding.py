@@ -173,3 +173,91 @@ def test_bad_models_are_named():
 def test_a_badly_written_reset_is_refused(jumps, message):
     with pytest.raises(ac.InputError, match=message):
         ac.simulate(free(switched.falling, 2, jumps=jumps), [1, 0], t1=1)
+
+
+def chain(law, **more):
+    return ac.ClosedLoop(ac.plants.IntegratorChain(order=2), law, **more)
+
+
+class Tracking(ac.Controller):
+    def law(self, t, x, state, r):
+        return -2 * sign(x[0] - r(t) + x[1])
+
+
+SETTLING = {
+    "time-optimal": free(lambda t, x, _: [x[1], -sign(x[0] + x[1] * abs(x[1]) / 2)], 2),
+    "terminal": free(lambda t, x, _: [x[1], -2 * sign(x[1] + sign(x[0]) * abs(x[0]) ** 0.5)], 2),
+    "a corner written with where": free(
+        lambda t, x, _: [x[1], -x[1] - jnp.where(x[0] > 0, 3 * x[0], x[0])], 2
+    ),
+    "a step in the reference": chain(Tracking(), reference=ac.waveforms.Step(value=1, time=5)),
+    "an actuator's lag": chain(Tracking(), hardware=ac.Hardware(lag=0.05)),
+    "super-twisting": chain(
+        ac.controllers.SuperTwisting([[1, 1]], 3, 3), disturbance=ac.waveforms.Sine()
+    ),
+    "adaptive super-twisting": chain(
+        ac.controllers.AdaptiveSuperTwisting([[1, 1]], 1, 0.3, rate=2, width=1e-5),
+        disturbance=ac.waveforms.Sine(),
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=() if n == "time-optimal" else thorough) for n in SETTLING]
+)
+def test_laws_that_provably_converge_do_so_from_anywhere(name):
+    starts = np.r_[[[0, 0]], np.random.default_rng(0).uniform(-2, 2, (63, 2))]
+    found = ac.region_of_attraction(SETTLING[name], starts, t1=60, max_steps=50_000)
+    assert (found["outcome"] == ac.Outcome.CONVERGED).all()
+
+
+@thorough
+def test_a_body_rests_on_a_floor_until_it_is_pulled_off():
+    loop = free(lambda t, x, _: [x[1], t - 2], 2, [0.0], switched.bounce)
+    ends = ac.sweep(loop, [[0, 0], [0.1, 0]], t1=3, metrics={"end": final("x1")})["end"]
+    np.testing.assert_allclose(ends, 1 / 6, rtol=1e-5)
+
+
+@thorough
+def test_a_side_with_no_value_past_its_surface_is_crossed():
+    tank = free(lambda t, x, _: [-jnp.where(x[0] > 0, jnp.sqrt(x[0]), 0), x[0]], 2)
+    ends = ac.sweep(tank, [[1, 0], [0, 0]], t1=5, metrics={"end": final("x2")})["end"]
+    np.testing.assert_allclose(ends, [2 / 3, 0], rtol=1e-5)
+
+
+@thorough
+def test_the_shipped_parts_give_their_closed_forms():
+    def block(t, x, static):
+        return [x[1], -x[0] - ac.plants.Friction(0.12, static)(x[1])]
+
+    def gear(t, x, width):
+        return [ac.plants.Backlash(width)(jnp.sin(t), jnp.cos(t), x[0])]
+
+    def end(loop, start, t1):
+        return ac.sweep(loop, start, t1=t1, metrics={"end": final("x1")})["end"].item()
+
+    assert end(free(block, 2, [0.3]), [1, 0], 20) == pytest.approx(-0.28, rel=1e-5)
+    assert end(free(gear, 1, [0.4]), [0], 2) == pytest.approx(0.8, rel=1e-5)
+    assert end(free(gear, 1, [0.4]), [0], 3) == pytest.approx(np.sin(3) + 0.2, rel=1e-5)
+    heater = ac.plants.StateSpace([[-1.0]], [[1.0]])
+    loop = ac.ClosedLoop(heater, ac.controllers.Relay(3, 0, 0.1), reference=1)
+    times = ac.simulate(loop, [1], t1=2).events.t
+    assert times[-1] - times[-3] == pytest.approx(0.3007541540, rel=1e-5)
+
+
+@thorough
+def test_a_sampled_law_drives_a_plant_that_sticks():
+    class Block(ac.Plant):
+        state_names, input_names = ("x", "v"), ("u",)
+
+        def dynamics(self, t, x, u):
+            return jnp.array([x[1], u[0] - ac.plants.Friction(0.5, 0.95)(x[1])])
+
+    class Ramp(ac.Controller):
+        def law(self, t, x, state, r):
+            return t
+
+    # It breaks away at the sample at t = 1, and then has 0.5 and 0.6 to spare for a sample each.
+    loop = ac.ClosedLoop(Block(), Ramp(), hardware=ac.Hardware(sample_time=0.1))
+    found = ac.sweep(loop, [0, 0], t1=1.2, metrics={"end": final("v")})
+    assert found["end"].item() == pytest.approx(0.11, rel=1e-5)

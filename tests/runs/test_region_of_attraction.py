@@ -117,13 +117,9 @@ def test_nan_fails_promptly_and_alone(engine):
     assert roa["steps"].max() < 3000
 
 
-@pytest.mark.parametrize(
-    ("field", "start"),
-    [(lambda x: -jnp.sign(x), [1]), (lambda x: jnp.array([x[1], -jnp.sign(x.sum())]), [1, 0])],
-    ids=["first order", "sliding mode"],
-)
-def test_chattering_is_named(engine, field, start):
-    roa = ac.region_of_attraction(autonomous(field, len(start)), [start], t1=10, engine=engine)
+def test_chattering_on_a_stair_is_named(engine):
+    loop = autonomous(lambda x: -jnp.floor(x) - 0.5)
+    roa = ac.region_of_attraction(loop, [0.9], t1=10, engine=engine)
     assert roa["reason"].item() == Reason.CHATTERING
     assert roa["steps"].item() < 50_000
 
@@ -329,7 +325,7 @@ def test_relay_oscillation_is_not_taken_for_chattering():
     loop = autonomous(lambda x: jnp.array([x[1], -jnp.sign(x[0])]), 2)
     roa = ac.region_of_attraction(loop, [1, 0], t1=2e4)
     assert roa["reason"].item() == Reason.NONE
-    assert roa["steps"].item() > 200_000
+    assert roa["steps"].item() > 10_000
 
 
 def test_fast_smooth_ripple_is_not_taken_for_chattering():

@@ -51,7 +51,7 @@ def test_a_run_that_ends_early_is_labelled_and_padded_with_nan():
 
 @pytest.mark.slow
 def test_chattering_names_its_remedies():
-    run = ac.simulate(autonomous(lambda x: -jnp.sign(x)), 1.0, t1=10)
+    run = ac.simulate(autonomous(lambda x: -jnp.floor(x) - 0.5), 0.9, t1=10)
     assert "sample time" in repr(run)
     assert "boundary layer" in repr(run)
 

@@ -90,15 +90,21 @@ def test_dry_friction_takes_the_same_from_each_swing():
 
 
 @pytest.mark.slow
-def test_two_jumps_at_once_and_a_peak_on_a_jump_are_refused():
-    loop = unforced(lambda t, x: [2 - jnp.sign(x[0]), 2 - jnp.sign(x[1])], 2)
+def test_two_switches_at_once_and_a_peak_on_a_switch_are_right():
+    loop = unforced(lambda t, x: [2 - jnp.sign(x[0]), 2 - jnp.sign(x[1]), -jnp.sign(x[0])], 3)
     options = {"t1": 2, "wrt": "start"}
+    _, together = ac.gradient(loop, [-1, -1, 0], cost=ac.metrics.final("x2"), **options)
+    np.testing.assert_allclose(together["start"], [0, 1 / 3, 0], atol=1e-6)
+    # x3 rises until x1 is zero, which takes a third of its distance.
+    _, highest = ac.gradient(loop, [-1, -2, 0], cost=ac.metrics.maximum("x3"), **options)
+    np.testing.assert_allclose(highest["start"], [-1 / 3, 0, 1], atol=1e-6)
+
+
+@pytest.mark.thorough
+def test_two_stairs_at_once_are_refused():
+    loop = unforced(lambda t, x: [2 - jnp.floor(x[0]), 2 - jnp.floor(x[1])], 2)
     with pytest.raises(ac.InputError, match=REFUSED):
-        ac.gradient(loop, [-1, -1], cost=ac.metrics.final("x2"), **options)
-    _, apart = ac.gradient(loop, [-1, -1.001], cost=ac.metrics.final("x2"), **options)
-    np.testing.assert_allclose(apart["start"], [0, 1 / 3], atol=1e-6)
-    with pytest.raises(ac.InputError, match=REFUSED):
-        ac.gradient(loop, [-1, -2], cost=ac.metrics.peak("x2"), **options)
+        ac.gradient(loop, [-0.5, -0.5], cost=ac.metrics.final("x2"), t1=0.4, wrt="start")
 
 
 @pytest.mark.parametrize("name", KINKS)

@@ -243,7 +243,8 @@ class Watched(Wrapper):
             return self.system.plain_field(t, y, span.memory)
 
         jumps, (low, high) = _bisect(rate, span.t1)
-        shift = random_direction(span.at(0.0)[1])
+        ends = span.at(0.0)[1], span.at(1.0)[1]
+        shift = random_direction(jax.tree.map(lambda a, b: abs(a) + abs(b - a), *ends))
 
         def nudged(fraction: Array) -> Array:
             t, y = path(fraction)

@@ -61,12 +61,19 @@ class Footing(NamedTuple):
     def hair(self, t: Array, t1: Array) -> Array:
         """A time that is next to nothing."""
         eps = float(jnp.finfo(t.dtype).eps)
-        return frozen(eps**0.45 * self.stride + 4 * eps * t + eps * t1)
+        return frozen(_hair_share(t) * self.stride + 4 * eps * t + eps * t1)
 
-    def after(self, t: Array, length: Array, found: Landing) -> "Footing":
+    def after(self, t: Array, length: Array, hair: Array, found: Landing) -> "Footing":
+        # A step of a hair that meets no event was too short for rounding to show one.
+        futile = (length <= _MOST_HAIRS * hair) & ~found.which.any()
+        stride = jnp.where(futile, _MOST_HAIRS * hair / _hair_share(t), self.stride * 0.25)
         times = t, jnp.where(self.last < 0, 0, t - self.last)
         times = frozen(choose(found.ago > 0, times, (self.last, self.gap)))
-        return Footing(found.reach, found.ago, frozen(greater(length, self.stride * 0.25)), *times)
+        return Footing(found.reach, found.ago, frozen(greater(length, stride)), *times)
+
+
+def _hair_share(like: Array) -> float:
+    return float(jnp.finfo(like.dtype).eps) ** 0.45
 
 
 def land(

@@ -236,7 +236,9 @@ class Switching(NamedTuple):
                 new,
                 slack,
                 history,
-                *self._change(stance, new, which, fires),
+                *self._change(
+                    stance, new, which & ~(leaves & (t < _crowded(t) ** 1.6 * fixed.t1)), fires
+                ),
                 burst,
                 t,
                 jnp.where(endless, _number(Stop.ENDLESS_RESETS, t), fault),

@@ -193,7 +193,7 @@ class Trial(System):
     def jump_refusal(self) -> str:
         return (
             "crosses a switch that its derivative cannot follow: a quantiser's step, a jump in a "
-            "sampled law or a table, two jumps at once, or a jump under a metric of peaks or "
+            "sampled law or a table, two stairs at once, or a stair under a metric of peaks or "
             "times. Replace it by a smooth function such as tanh(s / width), or leave out "
             "hardware.quantisation, for the gradient; or compare values with `sweep`."
         )
