@@ -1,6 +1,6 @@
 """A sliding-mode servo, as a map and a gradient, against a smooth law and against the peers.
 
-The loop is x'' = u + 0.5 sin t - sin x, with u = -k sign(x + x'). Error is the 90th percentile over a
+The loop is x'' = u + 0.5 sin t - sin x, with u = -k sign(x + x'). Error is a 90th percentile over a
 sample of starts in x(3), or in its derivative in k, against adaptivectl at rtol 1e-11. Each peer
 has its modes written by hand, and the loosest tolerance at which it is within three times ours.
 """

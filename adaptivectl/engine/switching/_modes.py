@@ -13,6 +13,7 @@ from jaxtyping import Array
 
 from .._supervision import LONGEST_STEP
 from .._system import Event, Leeway, Stop, choose, frozen, greater, lesser, random_shares
+from ._history import History, crowded_share, instant
 from ._log import Change
 from ._motion import (
     Layout,
@@ -30,21 +31,9 @@ from ._motion import (
 # A level that is held may be off by this many of the errors that a step is allowed.
 _DRIFT = 30.0
 _ROUNDINGS = 16
-# Crossings that only ever come sooner are given up earlier from about this many on, since with
-# damping alone they never end. The level then swings by the square of this share of what it did.
-_LONG_STREAK, _COARSEST_GAP = 100, 1e-3
 _MOST_AT_ONCE = 200
-
-
-class _History(NamedTuple):
-    """Of each surface's crossings: when the `last` was, the `longest` gap, the last two `gaps`,
-    and the `streak` of those that came sooner than the one before last, which starts at -1.
-    """
-
-    last: Array
-    longest: Array
-    gaps: Array
-    streak: Array
+# A vector that has never left zero counts as there within its travel in this share of the run.
+_BRIEF_TRAVEL = 1e-3
 
 
 class Modes(NamedTuple):
@@ -55,7 +44,7 @@ class Modes(NamedTuple):
 
     stance: Stance
     slack: Array
-    history: _History
+    history: History
     change: Array
     surface: Array
     burst: Array
@@ -63,9 +52,16 @@ class Modes(NamedTuple):
     fault: Array
 
 
-def _crowded(like: Array) -> float:
-    """Events are one when they are closer than this share of what they once were."""
-    return float(jnp.finfo(like.dtype).eps) ** 0.4
+class _Meeting(NamedTuple):
+    """For each surface: whether it was `hit` from one side, and `reached` with no jump; whether it
+    `fires` as a reset; whether its events are `crowding`; and the `gap` since its last.
+    """
+
+    hit: Array
+    reached: Array
+    fires: Array
+    crowding: Array
+    gap: Array
 
 
 def _probes(size: Array) -> Array:
@@ -132,8 +128,8 @@ class Switching(NamedTuple):
         holds = (response < 0) | layout.holds | layout.is_round
         repels = zero & (abs(found.constraints.drift) < response)
         stance = stance._replace(mode=jnp.where(zero & ~holds, Mode.ON, stance.mode))
-        history = _History(zeros, zeros, jnp.stack([zeros, zeros]), zeros - 1)
-        slack = jnp.where(layout.is_round, _crowded(y) * jnp.sqrt(layout.squares(level)), 0)
+        history = History.start(zeros)
+        slack = jnp.where(layout.is_round, crowded_share(y) * jnp.sqrt(layout.squares(level)), 0)
         fault = jnp.where(repels.any(), _number(Stop.REPELLING, t), t)
         return Modes(stance, slack, history, t, t, t, t, fault)
 
@@ -173,97 +169,86 @@ class Switching(NamedTuple):
         return jax.lax.cond(event.which.any(), lambda: self._after(event, y, modes), lambda: quiet)
 
     def _after(self, event: Event, y: Array, modes: Modes) -> tuple[Array, Modes]:
-        layout, old, t = self.layout, frozen(modes), frozen(event.t)
-        stance, fixed, beyond = old.stance, frozen(self), frozen(event.beyond)
+        layout, old, t, fixed = self.layout, frozen(modes), frozen(event.t), frozen(self)
+        stance, (later, beyond) = old.stance, frozen(event.beyond)
         which = (layout.together & event.which).any(1)
-        before = fixed.motion(*beyond, stance, _rounding(beyond[1]))
-        shaken = fixed._shaken(*beyond, stance, event.leeway)
-        jumped = abs(before.level) > abs(shaken.level - before.level) + _DRIFT * (
-            before.play + abs(before.speed) * (beyond[0] - t) + old.slack
-        )
         hit = which & ~stance.on
         fires = hit & layout.is_reset & (stance.mode == Mode.ABOVE)
-        counted = ~jumped & ~layout.is_round & ((hit & ~layout.is_reset) | fires)
-        history, crowding, recent = self._crossed(old.history, counted, t, before)
+        before = fixed.motion(later, beyond, stance, _rounding(beyond))
+        shaken = fixed._shaken(later, beyond, stance, event.leeway)
+        doubt = abs(shaken.level - before.level)
+        overshoot = before.play + abs(before.speed) * (later - t) + old.slack
+        reached = hit & (abs(before.level) <= doubt + _DRIFT * overshoot)  # and not jumped over
+
+        crossed = reached & ~layout.is_round & (fires | ~layout.is_reset)
+        history, crowding = old.history.after(crossed, t, fixed.t1, before.speed, before.play)
         # A run can also come to a surface with no speed left, in a finite time.
-        crowding |= counted & ~fires & (abs(before.speed) < abs(shaken.speed - before.speed))
+        crowding |= crossed & ~fires & (abs(before.speed) < abs(shaken.speed - before.speed))
+        crowding &= ~stance.on & (fires | ~layout.is_reset)
+        meeting = _Meeting(hit, reached, fires, crowding, history.gaps[0])
+        new, endless = fixed._met(later, beyond, stance, meeting, before)
+        new, leaves = fixed._left(stance, new, which, before, doubt)
 
-        # One look ahead serves each kind of event: past the switch, or after the reset.
-        kicked, y = (
-            self._reset(fixed.model, *beyond, fires),
-            self._reset(self.model, event.t, y, fires),
+        y = self._reset(self.model, event.t, y, fires)
+        level = one_side(fixed.model, t, frozen(y), stance)[1]
+        y, slack = self._pushed_off(
+            y, self._slack(old.slack, which, new.mode, level, before), leaves, before
         )
-        gathered = crowding.any() & ~layout.is_reset & ~stance.on & (recent | crowding)
-        tried = jnp.where(gathered, Mode.SLIDING, jnp.where(hit, -stance.mode, stance.mode))
-        on = stance.on | gathered | hit
-        after = fixed.motion(beyond[0], kicked, stance._replace(mode=tried), on=on)
-
-        pace = jnp.where(hit | gathered, abs(before.speed), stance.pace)
-        onward = tried * after.speed - layout.holds * negligible(y) * pace
-        sticks = layout.is_round | (~jumped & (onward < 0))
-        mode = jnp.where(hit & ~layout.is_reset & sticks, Mode.SLIDING, tried)
-        rebounds = (after.speed > negligible(y) * before.speed) & (after.level >= 2 * before.level)
-        mode = jnp.where(fires & ((after.level >= 0) | rebounds), Mode.ABOVE, mode)
-        steers = _authority(after, stance._replace(mode=tried))
-        # Resets that crowd together without slowing the fall can come to no rest.
-        slowed = after.speed - before.speed > negligible(y) * abs(before.speed)
-        tangent = (gathered & (steers <= negligible(y) * pace)) | (crowding & fires & slowed)
-        mode = jnp.where(tangent, Mode.TANGENT, jnp.where(gathered, Mode.SLIDING, mode))
-        gap = greater(history.gaps[0], _crowded(y) ** 2 * fixed.t1)
-        pace = jnp.where(tangent, pace / gap, pace)
-
-        spent = layout.is_reset | (layout.squares(before.weights) > 1) | _repels(before, stance)
-        leaves = which & stance.held & spent & ~(layout.is_reset & (before.weights <= 0))
-        way = _sign(before.weights) * _sign(-before.constraints.response.diagonal())
-        mode = jnp.where(leaves, jnp.where(layout.is_reset | layout.is_round, 1, way), mode)
-        mode = jnp.where(which & (stance.mode == Mode.ON), _sign(before.level), mode)
-        slack = self._slack(
-            old.slack, which, mode, one_side(fixed.model, t, frozen(y), stance)[1], before
-        )
-        y, slack = self._pushed_off(y, slack, leaves, before)
-
-        impulse = jnp.where(fires[layout.switches :, None], kicked - beyond[1], stance.impulse)
-        hurried = t - old.since < _crowded(y) * greater(history.longest.max(), _crowded(y) * t)
+        hurried = t - old.since < crowded_share(t) * history.longest.max() + instant(fixed.t1)
         burst = jnp.where(hurried, old.burst + 1, 0)
-        endless = (crowding & fires & ~slowed).any() | (fires.any() & (burst > _MOST_AT_ONCE))
         fault = jnp.where(burst > _MOST_AT_ONCE, _number(Stop.CHATTERING, t), old.fault)
-        tolerance = abs(shaken.level - before.level) * (1 / _DRIFT)
-        tolerance += pace * (_crowded(y) * fixed.t1) ** 2
-        blunt = jnp.where(leaves & (stance.mode == Mode.TANGENT), tolerance, stance.blunt)
-        new = Stance(mode, pace, jnp.where(which & ~leaves, 0, blunt), impulse)
-        return y, frozen(
-            Modes(
-                new,
-                slack,
-                history,
-                *self._change(
-                    stance, new, which & ~(leaves & (t < _crowded(t) ** 1.6 * fixed.t1)), fires
-                ),
-                burst,
-                t,
-                jnp.where(endless, _number(Stop.ENDLESS_RESETS, t), fault),
-            )
-        )
+        endless |= fires.any() & (burst > _MOST_AT_ONCE)
+        fault = jnp.where(endless, _number(Stop.ENDLESS_RESETS, t), fault)
+        # A start on a surface that cannot hold it is no event.
+        told = self._change(stance, new, which & ~(leaves & (t < instant(fixed.t1))), fires)
+        return y, frozen(Modes(new, slack, history, *told, burst, t, fault))
+
+    def _met(
+        self, t: Array, y: Array, stance: Stance, meeting: _Meeting, before: Motion
+    ) -> tuple[Stance, Array]:
+        """The stance once a surface is met from one side, and whether a reset will never end.
+
+        One look ahead serves each kind of event: past the switch, or after the reset.
+        """
+        layout, (hit, reached, fires, crowding, gap) = self.layout, meeting
+        kicked, gathered = self._reset(self.model, t, y, fires), crowding & ~fires
+        mode = jnp.where(gathered, Mode.SLIDING, jnp.where(hit, -stance.mode, stance.mode))
+        tried = stance._replace(mode=mode)
+        after = self.motion(t, kicked, tried, on=stance.on | gathered | hit)
+        pace = jnp.where(hit | gathered, abs(before.speed), stance.pace)
+        nothing = negligible(y) * pace
+
+        turns_back = reached & (mode * after.speed < layout.holds * nothing) & ~layout.is_reset
+        mode = jnp.where(turns_back | (hit & layout.is_round), Mode.SLIDING, mode)
+        rebounds = (after.speed > -nothing) & (after.level >= 2 * before.level)
+        mode = jnp.where(fires & ((after.level >= 0) | rebounds), Mode.ABOVE, mode)
+        # Resets that crowd together without slowing the fall can come to no rest.
+        slowed = after.speed - before.speed > nothing
+        tangent = crowding & jnp.where(fires, slowed, _authority(after, tried) <= nothing)
+        mode = jnp.where(tangent, Mode.TANGENT, mode)
+        pace = jnp.where(tangent, pace / greater(gap, crowded_share(y) ** 2 * self.t1), pace)
+        impulse = jnp.where(fires[layout.switches :, None], kicked - y, stance.impulse)
+        new = Stance(mode, pace, jnp.where(hit, 0, stance.blunt), impulse)
+        return new, (crowding & fires & ~slowed).any()
+
+    def _left(
+        self, old: Stance, new: Stance, which: Array, found: Motion, doubt: Array
+    ) -> tuple[Stance, Array]:
+        """The stance once the run moves off a surface, and which have ceased to hold it."""
+        layout, weights = self.layout, found.weights
+        spent = (layout.squares(weights) > 1) | _repels(found, old)
+        leaves = which & old.held & jnp.where(layout.is_reset, weights > 0, spent)
+        way = _sign(weights) * _sign(-found.constraints.response.diagonal())
+        mode = jnp.where(leaves, jnp.where(layout.is_reset | layout.is_round, 1, way), new.mode)
+        mode = jnp.where(which & (old.mode == Mode.ON), _sign(found.level), mode)
+        unseen = doubt * (1 / _DRIFT) + old.pace * (crowded_share(doubt) * self.t1) ** 2
+        blunt = jnp.where(leaves & (old.mode == Mode.TANGENT), unseen, new.blunt)
+        return new._replace(mode=mode, blunt=blunt), leaves
 
     def _reset(self, model: Model, t: Array, y: Array, fires: Array) -> Array:
         for fired, target in zip(fires[self.layout.switches :], model.resets(t, y)[1], strict=True):
             y = jnp.where(fired, target, y)
         return y
-
-    def _crossed(
-        self, old: _History, counted: Array, t: Array, found: Motion
-    ) -> tuple[_History, Array, Array]:
-        """The history, which surfaces are now crossed without end, and which were just crossed."""
-        gap = t - old.last
-        streak = jnp.where((gap < old.gaps[1]) | (old.streak < 0), old.streak + 1, 0)
-        new = _History(t, greater(gap, old.longest), jnp.stack([gap, old.gaps[0]]), streak)
-        share = _crowded(t) * greater((streak * (1 / _LONG_STREAK)) ** 3, 1.0)
-        least = lesser(share, max(_COARSEST_GAP, _crowded(t))) * old.longest
-        brief = gap < greater(least, _crowded(t) ** 1.6 * frozen(self.t1))
-        in_rounding = abs(found.speed) * gap < _LONG_STREAK * found.play
-        crowding = counted & (old.streak >= 0) & (brief | in_rounding)
-        recent = (old.streak >= 0) & (gap <= 2 * jnp.where(crowding, gap, 0).max())
-        return choose(counted, new, old), crowding, recent
 
     def _slack(self, slack: Array, which: Array, mode: Array, level: Array, found: Motion) -> Array:
         """A level starts a hair from zero, on either side, and must not fire again for that."""
@@ -277,7 +262,7 @@ class Switching(NamedTuple):
         if not self.layout.is_round.any():
             return y, slack
         leaves &= self.layout.is_round
-        reach = _crowded(y) * _COARSEST_GAP * frozen(self.t1)
+        reach = crowded_share(y) * _BRIEF_TRAVEL * frozen(self.t1)
         least = reach * jnp.sqrt(self.layout.squares(found.scale))
         slack = jnp.where(leaves, greater(slack, least), slack)
         wanted = 2 * slack * found.weights / jnp.sqrt(self.layout.squares(found.weights))
@@ -332,7 +317,7 @@ class Switching(NamedTuple):
         level, slack = frozen((found.level, modes.slack))
         slack = jnp.where(thrown & ~far, 2 * abs(level), slack)
         if layout.is_round.any():
-            seen = _crowded(y) * jnp.sqrt(layout.squares(level))
+            seen = crowded_share(y) * jnp.sqrt(layout.squares(level))
             slack = jnp.where(layout.is_round, greater(seen, slack), slack)
         resting = tangent[layout.switches :, None]
         impulse = jnp.where(resting, frozen(own.pushes[layout.switches :]), stance.impulse)
