@@ -128,9 +128,10 @@ class PID(Controller):
         if self.ki is not None:
             rate["integral"] = self.ki * error
             if sizes:
-                # A lone bound of zero has no size, so there a lone integral stops dead.
                 leeway = _LEEWAY * _tightest(jnp.maximum, *sizes)
-                leeway = jnp.where(leeway > 0, leeway, jnp.where(u == wanted, 1, abs(u - wanted)))
+                if len(sizes) == 1:  # a bound of zero has no size, so there the integral stops dead
+                    beyond = jnp.where(u == wanted, 1, abs(u - wanted))
+                    leeway = jnp.where(leeway > 0, leeway, beyond)
                 rate["integral"] += self._unwinding(jnp.abs(self.ki), error / leeway) * (u - wanted)
         return Action(u, rate)
 

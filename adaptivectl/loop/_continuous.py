@@ -105,18 +105,18 @@ class Continuous(NamedTuple):
 
     def record(self, held: Held, states: Sequence[State], passed: Passed) -> Held:
         """With a step in the delay lines, given the state at each of `FRACTIONS`."""
-        t0, t1, rtol, blur = passed
+        t0, t1 = passed.t0, passed.t1
         points = zip((t0 + fraction * (t1 - t0) for fraction in FRACTIONS), states, strict=True)
         entering = zip(*(_entering_at(self, *point, held) for point in points), strict=True)
         exact = tuple(map(jnp.zeros_like, noise_levels(held)))
-        blurs = self._entering(blur, jnp.zeros_like(self.circuit.idle(t0)), exact)
+        blurs = self._entering(passed.blur, jnp.zeros_like(self.circuit.idle(t0)), exact)
 
         def recorded(line: DelayLine | None, delay: Any, values: Any, blur: PyTree) -> Any:
             if line is None:
                 return None
             values = jnp.stack([ravel_pytree(each)[0] for each in values])
             jump = self.circuit.next_jump(line.newest.t0)
-            return line.recording(t1, values, ravel_pytree(blur)[0], rtol, delay, jump)
+            return line.recording(values, passed._replace(blur=ravel_pytree(blur)[0]), delay, jump)
 
         before, after = map(recorded, held.lines, self.delays, entering, blurs)
         return held._replace(lines=(before, after))

@@ -5,14 +5,14 @@ breaks. Those breaks would cut the steps ever finer, so a step joins the segment
 one polynomial serves for both within the solver's tolerance.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
 from ..compiler import Ring
-from ..engine import choose, frozen, greater, lesser, resolution
+from ..engine import Passed, choose, frozen, greater, lesser, resolution
 
 _TERMS = 6
 # Gauss's points, from -1 to 1. They keep clear of the ends, so that a sliver which joins a segment
@@ -110,22 +110,20 @@ class DelayLine(NamedTuple):
             playing=choose(due, choose(number == newest.number, newest, stored), playing)
         )
 
-    def recording(
-        self, t: Array, values: Array, blur: Array, rtol: Array, delay: Array, jump: Array | None
-    ) -> "DelayLine":
-        """With the step that ended at `t`, given its `values` at `FRACTIONS`.
+    def recording(self, values: Array, passed: Passed, delay: Array, jump: Any) -> "DelayLine":
+        """With a step, given its `values` at `FRACTIONS`.
 
-        A change of `blur` means nothing. No segment may span `jump`, the first after the newest
-        one's start.
+        No segment may span `jump`, which is the first after the newest one's start, or None.
         """
+        _, t, rtol, blur, differentiated = passed
         newest, peak = self.newest, greater(abs(frozen(values)).max(axis=0), self.peak)
         fresh = _Segment.through(newest.number + 1, newest.t1, t, values)
         whole = newest.joined(fresh)
         blur = blur + resolution(t.dtype) * peak
         fits, moves = _judged(*frozen((whole, newest, fresh, rtol)), blur)
-        # At rest the values say nothing of their derivatives, for which the solver's steps will do.
-        short = t - newest.t0 < delay * (8 / self.ring.length)
-        joins = fits & (moves | short) & (newest.number > self.playing.number)
+        joins = fits & (newest.number > self.playing.number)
+        if differentiated:  # values at rest say nothing of their derivatives, so the steps are kept
+            joins &= moves | (t - newest.t0 < delay * (8 / self.ring.length))
         if jump is not None:
             joins &= jump >= t
         # Played back, a step within rounding of no length would have none.

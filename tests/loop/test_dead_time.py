@@ -90,6 +90,24 @@ def test_both_delays_under_a_limited_pi_law_agree_with_scipy(integrator):
     assert end == pytest.approx(by_steps(field, [0.3, 0, 0], 13.2, [sensor])[0], rel=1e-5)
 
 
+@pytest.mark.thorough
+def test_two_delays_do_not_cut_a_settled_run_into_ever_finer_steps():
+    hardware = Hardware(delay=0.7, sensor_delay=0.31)
+    loop = ac.ClosedLoop(StateSpace(a=-1, b=1), PID(0.5, 0.4), reference=1, hardware=hardware)
+    table = ac.sweep(loop, t1=5000)
+    assert table["outcome"] == Outcome.CONVERGED
+    assert table["steps"] < 10 * 5000 / 0.31
+
+
+@pytest.mark.thorough
+def test_a_run_that_never_moves_still_has_its_derivative():
+    """A change in the start rings fifty times within the delay, and the integral of that arrives."""
+    plant = StateSpace([[0, 1, 0], [-1, 0, 0], [0, 0, 0]], [0, 0, 1])
+    loop = ac.ClosedLoop(plant, StateFeedback([[-1, 0, 0]]), hardware=Hardware(delay=300))
+    _, slopes = ac.gradient(loop, t1=400, cost=ac.metrics.final("x3"), wrt="x1")
+    assert slopes["x1"] == pytest.approx(np.sin(100), rel=1e-4)
+
+
 class Relay(ac.Controller):
     height: float = 1.0
 
