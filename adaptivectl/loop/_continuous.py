@@ -72,22 +72,23 @@ class Continuous(NamedTuple):
         """Given the plant's input, where its outputs need that."""
         hardware, levels = self.circuit.loop.hardware, noise_levels(held)
         before, after = (None, None) if held is None else held.lines
+        age, delay = self.delays
 
         def act(t: Array, sensed: _Source, own: PyTree, levels: Any) -> tuple[Array, Action]:
-            when = t if before is None else jnp.maximum(t - hardware.sensor_delay, 0)
+            when = t if before is None else jnp.maximum(t - age, 0)
             outputs = self.circuit.under(sensed.levels).outputs(when, sensed.x, sensed.u)
             seen = hardware.sense(outputs, self.start, None)
             return seen, self.circuit.under(levels).processor.act(t, seen, own)
 
         sensed = source = self._entering(state, u, levels)[0]
         if before is not None:
-            sensed = _delayed(before, hardware.sensor_delay, t, source)[1]
+            sensed = _delayed(before, age, t, source)[1]
         given = sensed, state.controller, levels
         seen, action = act(t, *given)
         arrived = action.u
         if after is not None:
-            then, earlier = _delayed(after, hardware.delay, t, given)
-            waiting = ~after.has_begun & (hardware.delay > 0)
+            then, earlier = _delayed(after, delay, t, given)
+            waiting = ~after.has_begun & (delay > 0)
             arrived = jnp.where(waiting, self.circuit.idle(t), act(then, *earlier)[1].u)
         return Signals(seen, action, arrived, (source, given))
 

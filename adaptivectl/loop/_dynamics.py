@@ -126,7 +126,8 @@ class Dynamics(NamedTuple):
             return fastest_rate(lambda y: ravel_pytree(self.field(t, unravel(y), None))[0], y)
         circuit = self._circuit()
         own = fastest_rate(lambda x: circuit.rate(t, x, circuit.first_input(t)), self.start)
-        return greater(own, 1 / (DRAWS_PER_TIME_CONSTANT * self.loop.hardware.sample_time))
+        period: Any = self.loop.hardware.sample_time
+        return greater(own, 1 / (DRAWS_PER_TIME_CONSTANT * period))
 
     def field(self, t: Array, state: State, held: Held | None) -> State:
         """The rate of the state."""

@@ -33,7 +33,7 @@ class Processor(NamedTuple):
 
     controller: Controller | None
     reference: Waveform
-    sample_time: Array | None
+    sample_time: Any
     inputs: int
     outputs: int
     shift: PyTree = None

@@ -197,7 +197,8 @@ class Noise(Waveform):
 
     def at(self, t: Array) -> Array:
         """Outside a run, the path is drawn from its start for each call."""
-        memory, interval = self.correlation_time, self.interval
+        memory: Any = self.correlation_time
+        interval: Any = self.interval
         if interval is None and memory is None:
             raise InputError(
                 "White noise takes its interval from a run, so it has values only as a loop's "

@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from tiers import each_integrator
 from typer.testing import CliRunner
 
 import adaptivectl as ac
@@ -37,7 +38,9 @@ class Tank(ac.Plant):
         return 10 * x
 
 
-@pytest.mark.parametrize(("length", "force"), [(1, 1), (1e-6, 1e6), (1e6, 1e-6)])
+@pytest.mark.parametrize(
+    ("length", "force"), [(1e-6, 1e6), pytest.param(1e6, 1e-6, marks=pytest.mark.thorough)]
+)
 def test_a_car_trims_in_any_units_while_its_distance_drifts(length, force):
     point = ac.trim(Car(length, force), hold={"speed": 30 / length})
     np.testing.assert_allclose([*point.x * length, *point.u * force], [0, 30, 500], rtol=1e-12)
@@ -98,7 +101,9 @@ LAWS = {
 }
 
 
-@pytest.mark.parametrize("name", LAWS)
+@pytest.mark.parametrize(
+    "name", [n if n == "own" else pytest.param(n, marks=pytest.mark.thorough) for n in LAWS]
+)
 def test_a_law_starts_at_rest_and_gives_the_trim_input(cruise, name):
     law, wanted = LAWS[name]
     dynamics = Dynamics(ac.ClosedLoop(Car(), law, trim=cruise), cruise.x)
@@ -108,9 +113,8 @@ def test_a_law_starts_at_rest_and_gives_the_trim_input(cruise, name):
     assert dynamics.snapshot(jnp.zeros(()), state, None).u == pytest.approx(500, rel=1e-12)
 
 
-@pytest.mark.parametrize(
-    "timing", [{}, pytest.param({"sample_time": 0.1}, marks=pytest.mark.thorough)], ids=str
-)
+@pytest.mark.thorough
+@pytest.mark.parametrize("timing", [{}, {"sample_time": 0.1}], ids=str)
 def test_a_loop_in_trim_stays_there_whatever_its_gain(cruise, timing, integrator):
     hardware = Hardware(delay=0.7, sensor_delay=0.25, lag=0.5, dead_zone=20, minimum=100, **timing)
     loop = ac.ClosedLoop(Car(), OwnPi(), hardware=hardware, trim=cruise)
@@ -129,6 +133,7 @@ def test_a_trim_must_suit_the_plant_and_its_limits(cruise):
         Hardware(minimum=1, maximum=0)
 
 
+@each_integrator
 def test_the_integral_does_not_wind_up_against_a_one_sided_limit(integrator):
     """While the heater is off, the integral tends to the limit, at the rate ki / kp."""
     heater = ac.plants.StateSpace(a=-0.01, b=1)

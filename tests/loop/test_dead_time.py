@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import scipy.integrate
 from models import SecondOrder
+from tiers import each_engine
 
 import adaptivectl as ac
 from adaptivectl import Hardware, Outcome
@@ -21,6 +22,7 @@ def delayed(**hardware):
     return ac.ClosedLoop(INTEGRATOR, StateFeedback([[1]]), hardware=Hardware(**hardware))
 
 
+@each_engine
 def test_delayed_integrator_follows_the_method_of_steps(engine):
     """x(3) = 1 - 3k + k^2 (3 - d)^2 / 2 - k^3 (3 - 2d)^3 / 6, for a delay d near 1."""
     wrt = [GAIN, "hardware.sensor_delay"]
@@ -101,7 +103,7 @@ def test_two_delays_do_not_cut_a_settled_run_into_ever_finer_steps():
 
 @pytest.mark.thorough
 def test_a_run_that_never_moves_still_has_its_derivative():
-    """A change in the start rings fifty times within the delay, and the integral of that arrives."""
+    """A change in the start rings fifty times within the delay, and arrives integrated."""
     plant = StateSpace([[0, 1, 0], [-1, 0, 0], [0, 0, 0]], [0, 0, 1])
     loop = ac.ClosedLoop(plant, StateFeedback([[-1, 0, 0]]), hardware=Hardware(delay=300))
     _, slopes = ac.gradient(loop, t1=400, cost=ac.metrics.final("x3"), wrt="x1")
@@ -160,6 +162,7 @@ def sampled_by_hand(period, gain, sensor, actuator, samples):
     return np.array(states[::period])
 
 
+@each_engine
 def test_sampled_delays_equal_the_exact_discretisation(engine):
     gain, delays = np.array([[0.3, 0.2]]), [0, 0.03, 0.1, 0.3, 0.47, 3.3]
     loop = ac.ClosedLoop(SecondOrder(), StateFeedback(gain), hardware=Hardware(sample_time=0.1))

@@ -4,6 +4,7 @@ import control
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from tiers import each_engine
 
 import adaptivectl as ac
 from adaptivectl import Hardware
@@ -25,6 +26,7 @@ def stepped(system, times):
     return control.step_response(system, times).outputs[-1]
 
 
+@each_engine
 def test_a_strictly_proper_law_closes_the_loop(engine):
     exact = stepped(control.feedback(PLANT * LAG), [0, 0.5, 1])
     assert end_of(PLANT, LAG, engine) == pytest.approx(exact, rel=1e-6)

@@ -43,7 +43,7 @@ def test_a_plant_far_faster_than_the_run_still_has_its_variance():
 
 
 def test_no_crossing_is_missed_between_draws():
-    """Looking only at these draws would give 0.19."""
+    """Even with sixteen draws in all."""
     for noise in (Noise(1), Noise(1, interval=1 / 8)):
         table = paths(ac.ClosedLoop(Drift(fall=0.5), disturbance=noise), 2, 10_000)
         assert_mean(table["top"].values >= 1, 0.2625893241)
@@ -55,7 +55,7 @@ def test_the_escape_probability_has_its_slope():
     assert_mean(np.diff(1.0 * escaped, axis=0).ravel() / 0.1, -0.3678794412)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_the_variance_has_its_gradient():
     loop = ac.ClosedLoop(Drift(1), disturbance=Noise(0.5))
     seeds = ac.Points({"disturbance.seed": np.arange(5000)})
@@ -98,7 +98,7 @@ def test_gradients_in_a_noises_own_numbers_match_differences(integrator):
         assert slopes[path] == pytest.approx(np.diff(ends).item() / 2e-6, rel=1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_run_shows_the_path_that_the_waveform_gives_alone():
     noise, times = Noise(2, correlation_time=0.5, seed=7), np.linspace(0.01, 2.01, 5)
     run = ac.simulate(ac.ClosedLoop(Drift(1), disturbance=noise), t1=2.01, ts=times)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import scipy.linalg
 from hypothesis import strategies
+from tiers import each_engine
 
 import adaptivectl as ac
 from adaptivectl import Hardware, Outcome
@@ -34,6 +35,7 @@ class TwoRates(ac.Controller):
 TWO_RATES = ac.ClosedLoop(MASS, TwoRates(), hardware=Hardware(sample_time=0.1))
 
 
+@each_engine
 def test_two_rates_give_the_exact_value_and_gradient(engine):
     end, slopes = ac.gradient(
         TWO_RATES, [1, 0], t1=2, cost=END, wrt="controller.gain", engine=engine
@@ -155,6 +157,7 @@ class Notched(ac.Controller):
         return ac.Action(-0.5 * position, {"fast": (x[0] - fast) / self.lag, "ring": ring})
 
 
+@each_engine
 def test_a_sampled_filter_equals_python_controls(engine):
     def exact(lag):
         law = control.ss(

@@ -148,7 +148,7 @@ def _of_controller(
     limits = loop.hardware.command_limits
     running = controller.limited(*limits) if jax.tree.leaves(limits) else controller
     running = running if period is None else running.sampled(period)
-    found = {
+    found: dict[str, Any] = {
         "law": running.law(t, seen, state, r),
         "resets": controller.resets(t, seen, state, r),
         "tracking_error": controller.tracking_error(t, seen, state, r),
