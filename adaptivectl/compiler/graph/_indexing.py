@@ -62,8 +62,8 @@ def _write(
 ) -> None:
     if _is_ring(array):
         cells = array[_fixed(index[:-1])]
-        ring, place = cells[0], index[-1]
-        cells[:] = valid.select(written(ring, place, change(fetched(ring, place))), ring)
+        ring, slot = cells[0], index[-1]
+        cells[:] = valid.select(written(ring, slot, change(fetched(ring, slot))), ring)
         return
     ranges = [
         [int(i.data)] if i.is_constant else range(size)
