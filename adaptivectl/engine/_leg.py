@@ -214,7 +214,7 @@ class Leg(NamedTuple):
             return Point(y1, self.memory, tally, gauge, footing)
         y, memory = self.unravel(y1), self.memory
         if fractions := self.system.recorded_fractions:
-            passed = Passed(t0, t1, frozen(accuracy.rtol), sizes.blur)
+            passed = Passed(t0, t1, frozen(accuracy.rtol), sizes.blur, self.differentiated)
             memory = self.system.record(memory, [at(f)[1] for f in fractions], passed)
         if event is not None:
             y, memory = self.system.switch(event, y, memory)

@@ -58,6 +58,7 @@ class Passed(NamedTuple):
     t1: Array
     rtol: Array
     blur: PyTree
+    differentiated: bool
 
 
 class Ending(NamedTuple):

@@ -24,6 +24,7 @@ from .._system import (
     Span,
     System,
     Wrapper,
+    frozen,
     random_shares,
     typical_size,
 )
@@ -110,7 +111,7 @@ class Guarded(Wrapper):
 
     def record(self, memory: PyTree, ys: Sequence[PyTree], passed: Passed) -> PyTree:
         passed, (own, tangents) = passed._replace(blur=passed.blur[0]), zip(*ys, strict=True)
-        fixed = jax.lax.stop_gradient(passed)
+        fixed = frozen(passed)
         pushed = self._push(lambda system, *a: system.record(*a, fixed), memory, (own, tangents))
         return self.system.record(memory[0], own, passed), pushed
 
