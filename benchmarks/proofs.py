@@ -44,7 +44,7 @@ def sampled_share(loop, box, start, t1):
         points = dict(zip(starts.names, starts.rows(0, len(starts)).T, strict=True)) | fixed
         outcome = ac.region_of_attraction(loop, ac.Points(points), t1=t1, escape=1000)["outcome"]
         region = float((outcome == ac.Outcome.CONVERGED).mean()) * starts.volume
-        text = f"{100 * proof.volume / region:.2g}% of the sampled region"
+        text = f"{100 * proof.volume / region:.3g}% of the sampled region"
         if isinstance(loop.controller, ac.controllers.SingleNeuron):
             estimate = ac.analysis.lyapunov_estimate(loop, q=1)
             text += f"; the paper's estimate is {100 * estimate.volume / region:.2g}%"
@@ -68,7 +68,7 @@ def cases():
             60,
             share_of_area(9.93971),
         ),
-        "ten-states": (provable.ten_states, provable.cube(30, 10), 30, radius),
+        "ten-states": (provable.ten_states, provable.cube(30, 10), 60, radius),
     }
     for name, (field, box, seconds, measure) in plain.items():
         yield name, provable.system(field, len(box)), box, {}, seconds, 80, measure
@@ -80,7 +80,7 @@ def cases():
         "neuron": (ac.load_study("chain").loop, provable.cube(3, 3), {}),
     }
     for name, (loop, box, start) in adaptive.items():
-        yield name, loop, box, start, 25, 60, sampled_share(loop, box, start, 60)
+        yield name, loop, box, start, 40, 60, sampled_share(loop, box, start, 60)
 
 
 if __name__ == "__main__":

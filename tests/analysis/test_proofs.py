@@ -136,6 +136,15 @@ def test_a_rest_that_rounding_has_moved_is_enclosed():
     assert "an equilibrium with x1 in [1.414213, 1.414214]" in proof.claim
 
 
+def test_a_trimmed_loop_with_a_one_sided_limit():
+    """About x = 1, the input is -1 - 3 (x - 1), and at most zero. So x = 0 is a second rest."""
+    point = ac.trim(Unstable(), hold={"x": 1})
+    law, hardware = ac.controllers.StateFeedback([[3]]), ac.Hardware(maximum=0)
+    loop = ac.ClosedLoop(Unstable(), law, trim=point, hardware=hardware)
+    proof = ac.prove_region(loop, {"x": (-2, 4)}, function=lambda x: square(x - 1))
+    assert 1 - 1e-6 < proof.level < 1
+
+
 def test_running_out_of_time_gives_a_smaller_level(monkeypatch):
     loop, levels = system(van_der_pol, 2), []
     for ticks in (2, 16, 22, 28):
@@ -264,6 +273,9 @@ def test_a_proof_is_checked_against_a_changed_loop():
     assert ac.check_proof(proof, ADAPTIVE.with_parameters({"plant.pole": 0.9})).level == proof.level
     with pytest.raises(ac.InputError, match="not confirmed"):
         ac.check_proof(proof, ADAPTIVE.with_parameters({"plant.pole": 2.6}))
+    moved = proof.to_dataset().assign_attrs(start=f'{{"k": {proof.weights["k"][1] - 1e-3}}}')
+    with pytest.raises(ac.InputError, match="could drift"):
+        ac.check_proof(moved, ADAPTIVE)
 
 
 class Bouncing(Unstable):
@@ -279,6 +291,9 @@ def stable(**parts):
     ("loop", "arguments", "message"),
     [
         (stable(hardware=ac.Hardware(sample_time=0.1)), {}, "sample_time"),
+        (stable(hardware=ac.Hardware(delay=0.1)), {}, "hardware.delay"),
+        (stable(hardware=ac.Hardware(sensor_delay=0.1)), {}, "hardware.sensor_delay"),
+        (stable(disturbance=ac.waveforms.Noise(1.0)), {}, "Noise"),
         (Bouncing(-1), {}, "resets"),
         (stable(disturbance=ac.waveforms.Sine(1, 1)), {}, "depend on time"),
         (stable(disturbance=0.5), {}, "rest where its error is zero, but at x = 0.5"),

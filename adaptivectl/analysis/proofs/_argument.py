@@ -7,11 +7,12 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterator
+from fractions import Fraction
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from ...compiler.targets.intervals import Term, Terms, ordered, substituted
+from ...compiler.targets.intervals import Term, Terms, ordered, rounded, substituted
 from ._frame import Frame
 from ._model import Model, Ranges
 from ._search import NEGLIGIBLE, Budget, Finding, Question, search
@@ -148,6 +149,20 @@ def _travel(frame: Frame, drift: Drift) -> Term:
     )
 
 
+def _affordable(model: Model, argument: Argument) -> float:
+    """The highest level from which the weights, at their own start, cannot drift out of the box."""
+    if not all(low <= model.centre[k] <= high for k, (low, high) in argument.weights.items()):
+        return 0.0
+    levels = [argument.level]
+    for weight, side, gain, balance in argument.drifts:
+        if not (gain > 0 and (balance is None or balance > 0)):
+            return 0.0
+        room = Fraction(argument.weights[weight][side > 0]) - Fraction(model.centre[weight])
+        level = abs(room / Fraction(gain)) ** (1 if balance is None else 2)
+        levels.append(rounded(level, -math.inf) if level < argument.level else math.inf)
+    return min(levels)
+
+
 def _conditions(frame: Frame, argument: Argument) -> Iterator[tuple[str, Any]]:
     """The name of each, and the question that settles it up to a level."""
     model = frame.model
@@ -186,6 +201,8 @@ def established(
         level, obstacle = edge.level, Obstacle(cause="time" if edge.cause == "time" else "cap")
     else:
         level = min(argument.level, frame.highest_inside())
+    if (affordable := _affordable(model, argument)) < level:
+        level, obstacle = affordable, Obstacle("weights")
     core = 0.0
     if model.disturbances and level > 0:
         question = frame.question(frame.change, argument.split, argument.split - frame.function)

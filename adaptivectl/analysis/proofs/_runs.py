@@ -20,6 +20,8 @@ _ZOOMS = 16
 # How far outside the box, in its half-widths, a run may go and still be followed.
 _EXCURSION = 3.0
 _TIME_CONSTANTS = 30
+# A region that fills less of its box than this is too thin to learn from.
+_LEAST_SHARE = 0.005
 
 
 class _Scaled(Plant):
@@ -105,4 +107,6 @@ def evidence(source: Source, model: Model, spans: np.ndarray, threads: int) -> E
     points = spread(*box, 4 * _SCOUTS * len(resting), 1)
     costs, ranges = run(points, np.ptp(box, axis=0) / 2)
     stays = (ranges[:, 0] > box[0]).all(axis=1) & (ranges[:, 1] < box[1]).all(axis=1)
-    return Evidence(box, points, np.where(stays, costs, np.inf), starts[kept])
+    costs = np.where(stays, costs, np.inf)
+    enough = np.isfinite(costs).mean() > _LEAST_SHARE
+    return Evidence(box, points, costs, starts[kept]) if enough else None

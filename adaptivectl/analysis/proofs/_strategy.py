@@ -1,8 +1,10 @@
 """Which arguments to try, in the time allowed."""
 
+import contextlib
 import dataclasses
 import functools
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -80,7 +82,7 @@ def _towards_rest(source: Source, model: Model, budget: Budget) -> Proved:
     goes_on = len(model.resting) <= _MOST_STATES_FOR_A_NETWORK
     best = _settling(model, argument, budget.share(0.25 if goes_on else 1))
     if goes_on and 0 < best[0].level < argument.level and not best[0].on_rays:
-        return _enriched(source, model, best, budget)
+        return _last(best, _networks(source, model, best[0], budget))
     return best
 
 
@@ -96,24 +98,28 @@ def _settling(model: Model, argument: Argument, budget: Budget) -> Proved:
 def _adapting(
     model: Model, argument: Argument, tuner: Tuner, matrix: np.ndarray, budget: Budget
 ) -> Proved:
-    still = {k: (model.centre[k],) * 2 for k in model.weights}
-    best = (
-        dataclasses.replace(argument, level=0.0, weights=still),
-        Obstacle("decrease", "undecided"),
-    )
     highest = functools.cache(lambda margin: tuner.highest(matrix, argument.level, margin))
-    for margin, share in _ATTEMPTS:
-        if (plan := highest(margin)) is not None and share < 1:
-            plan = tuner.plan(matrix, share * plan.level, margin)
-        if plan is None or plan.level <= best[0].level:
-            continue
-        found = established(model, dataclasses.replace(argument, **plan._asdict()), budget)
-        if found[0].level == plan.level < argument.level:
-            found = found[0], Obstacle("weights")
-        best = max(found, best, key=lambda proved: proved[0].level)
-        if found[1].cause == "time" or best[0].level == argument.level:
-            break
-    return best
+
+    def attempts() -> Iterator[Proved]:
+        level = 0.0
+        for margin, share in _ATTEMPTS:
+            if (plan := highest(margin)) is not None and share < 1:
+                plan = tuner.plan(matrix, share * plan.level, margin)
+            if plan is None or plan.level <= level:
+                continue
+            planned = dataclasses.replace(argument, **plan._asdict())
+            proved, obstacle = established(model, planned, budget)
+            if proved.level == plan.level < argument.level:
+                obstacle = Obstacle("weights", "time" if share < 1 else "cap")
+            if proved.level >= level:
+                level = proved.level
+                yield proved, obstacle
+            if proved.level < plan.level and obstacle.cause == "time":
+                return
+
+    still = {k: (model.centre[k],) * 2 for k in model.weights}
+    nothing = dataclasses.replace(argument, level=0.0, weights=still)
+    return _last((nothing, Obstacle("decrease", "undecided")), attempts())
 
 
 def _bounded(model: Model, argument: Argument, budget: Budget) -> Proved:
@@ -135,29 +141,30 @@ def _bounded(model: Model, argument: Argument, budget: Budget) -> Proved:
     return established(model, dataclasses.replace(argument, split=split), budget)
 
 
-def _enriched(source: Source, model: Model, best: Proved, budget: Budget) -> Proved:
-    """Networks that lead into the set that is proved, until one does no better."""
-    inner = best[0]
-    spans = np.sqrt([inner.level * float(s) for s in inner.frame(model).spreads().values()])
+def _networks(source: Source, model: Model, inner: Argument, budget: Budget) -> Iterator[Proved]:
+    """Arguments that lead into the set of `inner`, each of which proves more than the last."""
+    frame, plant = inner.frame(model), model.plant_states
+    spans = np.array([frame.furthest(k, inner.level) for k in model.resting])
     if budget.left <= 0 or (runs := evidence(source, model, spans, budget.threads)) is None:
-        return best
-    if np.isfinite(runs.costs[:4096]).sum() < 16:
-        return best
-    low, high = np.clip(
-        runs.box[:, : model.plant_states] + model.centre[: model.plant_states], *model.box
-    )
-    probes = spread(low, high, 2**15, 2)
-    fit, share = (
-        Fit(model, inner, runs, budget.threads),
-        Members(model, inner).of_plant(probes).mean(),
-    )
+        return
+    probes = spread(*np.clip(runs.box[:, :plant] + model.centre[:plant], *model.box), 2**15, 2)
+    share = Members(model, inner).of_plant(probes).mean()
+    fit = Fit(model, inner, runs, budget.threads)
     for argument in fit.arguments(budget):
-        if budget.left <= 0 or share == 1:
-            break
         proved, obstacle = established(model, argument, budget.share(0.5))
         if obstacle.point is not None:
             fit.avoid((obstacle.point - model.centre)[model.resting])
-        found = Members(model, proved, budget.threads).of_plant(probes).mean()
-        if found > share:
-            best, share = (proved, obstacle), found
+        if (found := Members(model, proved, budget.threads).of_plant(probes).mean()) > share:
+            share = found
+            yield proved, obstacle
+        if budget.left <= 0 or share == 1:
+            return
+
+
+def _last(first: Proved, better: Iterator[Proved]) -> Proved:
+    """The best so far, even on Ctrl-C."""
+    best = first
+    with contextlib.suppress(KeyboardInterrupt):
+        while (found := next(better, None)) is not None:
+            best = found
     return best
