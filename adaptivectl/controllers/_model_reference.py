@@ -298,7 +298,7 @@ class IndirectMRAC(_ModelReference):
         x_rows, feature_rows = (jnp.tile(v, (u.size, 1)) for v in (x, features))
         rate = self._rates(x, state, wanted, jnp.hstack([x_rows, u[:, None], feature_rows]))
         room = jnp.clip(((1 + state["delta_b"]) / floor - 1) / _FLOOR_LAYER, 0, 1)
-        rate["delta_b"] *= jnp.where(rate["delta_b"] < 0, room, 1)
+        rate["delta_b"] += (room - 1) * jnp.minimum(rate["delta_b"], 0)
         return Action(u, rate, {"a": a + b @ delta_a, "b": b * effectiveness})
 
     def next_state(

@@ -29,6 +29,8 @@ _STEPS_UNEXAMINED = 1000
 _STIFF_STEPS_FREE = 200
 _STIFF_STEPS_FOR_WHOLE_RUN = 2000
 _STIFF_STATES = 8
+# A step that accuracy set counts against them, or a long run would add up a few stray ones.
+_FREE_STEP_CREDIT = 0.25
 
 
 class _Position(NamedTuple):
@@ -185,7 +187,8 @@ class Lanes(eqx.Module):
             y0 = afresh(old.y)
             unit = abs(y - y0) + old.gauge.blur(y0)
             fast, limit = jax.vmap(mean_square)(stiffness * (1 / unit))
-            weight = jnp.where(fast > limit, min(1.0, _STIFF_STATES / y.size) ** 2, 0)
+            weight = jnp.where(fast > limit, 1, -_FREE_STEP_CREDIT).astype(y.dtype)
+            weight *= min(1.0, _STIFF_STATES / y.size) ** 2
             allowed = tried * (_STIFF_STEPS_FOR_WHOLE_RUN / t1)
             return greater(lane.stiff_steps + weight - allowed, 0.0)
 

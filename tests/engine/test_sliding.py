@@ -261,3 +261,29 @@ def test_a_sampled_law_drives_a_plant_that_sticks():
     loop = ac.ClosedLoop(Block(), Ramp(), hardware=ac.Hardware(sample_time=0.1))
     found = ac.sweep(loop, [0, 0], t1=1.2, metrics={"end": final("v")})
     assert found["end"].item() == pytest.approx(0.11, rel=1e-5)
+
+
+@pytest.mark.parametrize("variant", ["integral-sign", "constant-rate", "exponential"])
+@thorough
+def test_the_robots_sign_laws_run_as_printed_and_are_the_limit_of_fast_sampling(variant):
+    def error(hardware):
+        loop = ac.studies.omni_robot_loop(variant, hardware=hardware)
+        found = ac.sweep(loop, t1=3, metrics={"size": ac.metrics.rms("error")})
+        assert found["reason"].item() == ac.Reason.NONE
+        return found["size"].item()
+
+    assert error(ac.Hardware()) == pytest.approx(error(ac.Hardware(sample_time=1e-5)), rel=2e-3)
+
+
+@pytest.mark.parametrize("precision", ["float64", "float32"])
+@thorough
+def test_a_gpu_slides_and_bounces(gpu, precision):
+    options = {
+        "device": "gpu",
+        "precision": precision,
+        "rtol": 1e-5,
+        "metrics": {"end": final("x1")},
+    }
+    found = ac.sweep(servo(3), [1, 0], t1=2, **options)["end"].item()
+    assert found == pytest.approx(0.4175464692, rel=1e-3)
+    assert abs(ac.sweep(BALL, [1, 0], t1=5, **options)["end"].item()) < 1e-6
