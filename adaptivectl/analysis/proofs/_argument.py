@@ -73,12 +73,13 @@ class Argument:
 
     @classmethod
     def parsed(cls, record: dict[str, Any], terms: Terms) -> Self:
-        fields = record | {
+        fields: dict[str, Any] = record | {
             key: {k: tuple(v) for k, v in record[key]} for key in ("reach", "weights")
         }
         fields["drifts"] = tuple(Drift(*drift) for drift in record["drifts"])
         fields["leads_to"] = record["leads_to"] and cls.parsed(record["leads_to"], terms)
-        return cls(**fields | {"function": terms.parsed(record["function"])[0]})
+        (fields["function"],) = terms.parsed(record["function"])
+        return cls(**fields)
 
 
 def weight_ranges(model: Model, argument: Argument) -> Ranges:
@@ -129,8 +130,9 @@ def _worst_case(root: Term) -> Term:
     return cases[0]
 
 
-def holding(frame: Frame, argument: Argument, weight: int, side: int, level: float) -> Question:
+def _holding(frame: Frame, argument: Argument, face: tuple[int, int], level: float) -> Question:
     """No solution can cross a layer in which the rate never points outwards."""
+    weight, side = face
     question = frame.question(_worst_case(side * frame.rates[weight]), level)
     column = frame.variables.index(frame.terms.variable(weight))
     question.low[:, column], question.high[:, column] = _layer(argument.weights[weight], side)
@@ -186,7 +188,7 @@ def _conditions(frame: Frame, argument: Argument) -> Iterator[tuple[str, Any]]:
     drifting = {(drift.weight, drift.side) for drift in argument.drifts}
     for face in itertools.product(model.weights, (-1, 1)):
         if face not in drifting:
-            yield "holding", lambda level, face=face: holding(frame, argument, *face, level)
+            yield "holding", lambda level, face=face: _holding(frame, argument, face, level)
 
 
 def established(

@@ -73,7 +73,7 @@ def _at_starts(model: Model, parts: list[Term]) -> np.ndarray:
     assert model.rest is not None
     varied = [*range(model.plant_states), *model.uncertain]
     points = np.tile(model.centre, (64, 1))
-    points[:, varied] = spread(*np.transpose([model.ranges[k] for k in varied]), len(points), 0)
+    points[:, varied] = spread(np.transpose([model.ranges[k] for k in varied]), len(points), 0)
     starts = {model.terms.variable(k): model.starts[k] - model.rest.place[k] for k in model.resting}
     return Tape(substituted(parts, starts), model.variables(range(len(model.names)))).at(points)
 

@@ -42,7 +42,8 @@ def lowest_point(function: Term, variables: Sequence[Term]) -> np.ndarray | None
 
 def null_space(matrix: np.ndarray) -> np.ndarray:
     """A row for each column that depends on earlier ones, with a one in that place."""
-    rest, pivots = matrix.copy(), {}
+    rest = matrix.copy()
+    pivots: dict[int, int] = {}
     for column in range(matrix.shape[1]):
         rows = [row for row in np.flatnonzero(rest[:, column]) if row not in pivots.values()]
         if rows:

@@ -5,6 +5,7 @@ import functools
 import math
 from collections.abc import Sequence
 from fractions import Fraction
+from typing import Any
 
 import numpy as np
 
@@ -30,7 +31,8 @@ class Frame:
     keeps the distances from rest as its coordinates, within `reach`.
 
     **Attributes:** `function`, `rates` and `change`, the function's rate, in these coordinates;
-    `offsets`, the distance of each resting state from rest.
+    `offsets`, the distance of each resting state from rest; `squares`, the factors of a
+    quadratic function's squares, or else None.
     """
 
     def __init__(self, model: Model, function: Term, reach: Ranges, weights: Ranges) -> None:
@@ -43,7 +45,8 @@ class Frame:
         matrix = quadratic_matrix(function, coordinates)
         factors = None if matrix is None else factored(matrix)
         identity = exact(np.eye(len(coordinates)))
-        forwards, self.squares = factors or (identity, None)
+        forwards = factors[0] if factors else identity
+        self.squares: Any = factors[1] if factors else None
         self._backwards = inverted(forwards)
         self.offsets = [self.terms.dot(row, coordinates) for row in self._backwards]
         self.rates = self._gathered(self.moved(model.rest.rates))

@@ -73,7 +73,7 @@ def _zero_at_rest(model: Model, value: Term) -> Term:
     slopes = [derivative(value, k) for k in model.resting]
     at_rest = substituted([value, *slopes], dict.fromkeys(z, model.terms.zero))
     sizes = np.array([np.ptp(model.ranges.get(k, 0)) / 2 for k in model.resting])
-    typical = np.nanmax(abs(Tape([value], z).at(spread(-sizes, sizes, 64, 0))), initial=0)
+    typical = np.nanmax(abs(Tape([value], z).at(spread((-sizes, sizes), 64, 0))), initial=0)
     errors = abs(Tape(at_rest, z).at(0 * sizes[None])[:, 0]) * [1, *sizes]
     if not errors[0] <= _ROUNDING * typical:
         hint = " To use the weights too, take them as a second argument." * bool(model.weights)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -123,13 +123,13 @@ class Members:
             if volume < np.ptp(model.box, axis=0).prod():
                 return volume, lambda n, seed: middle + unit_ball("sobol", seed, size, 0, n) @ axes
         low, high = self._bounds(start_map.centre)
-        return (high - low).prod(), lambda n, seed: spread(low, high, n, seed)
+        return (high - low).prod(), lambda n, seed: spread((low, high), n, seed)
 
     def _bounds(self, centre: np.ndarray) -> np.ndarray:
         """A box that closes in until samples find the set."""
         box = self._model.box
         for _ in range(_ZOOMS):
-            points = spread(*box, _SAMPLES // 16, 1)
+            points = spread(box, _SAMPLES // 16, 1)
             hits = points[self.of_plant(points)]
             if len(hits) > 100:
                 margins = np.outer([-0.25, 0.25], np.ptp(hits, axis=0))
@@ -144,5 +144,7 @@ class Members:
         return float(volume * self.of_plant(draw(_SAMPLES, 0)).mean())
 
 
-def spread(low: np.ndarray, high: np.ndarray, count: int, seed: int) -> np.ndarray:
+def spread(box: Any, count: int, seed: int) -> np.ndarray:
+    """Points spread evenly between two corners."""
+    low, high = box
     return np.asarray(low + (high - low) * unit_cube("sobol", seed, len(low), 0, count))

@@ -152,9 +152,10 @@ class Model:
     @classmethod
     def parsed(cls, record: dict[str, Any]) -> Self:
         terms = Terms()
-        fields = record | {key: terms.parsed(record[key]) for key in _FORMULAS}
+        fields: dict[str, Any] = record | {key: terms.parsed(record[key]) for key in _FORMULAS}
         fields["ranges"] = {k: tuple(ends) for k, ends in record["ranges"]}
-        return cls(**fields | {"names": tuple(record["names"]), "guard": fields["guard"][0]})
+        fields |= {"names": tuple(record["names"]), "guard": fields["guard"][0]}
+        return cls(**fields)
 
 
 _FORMULAS = ("rates", "guard", "limits", "starts", "ideal")

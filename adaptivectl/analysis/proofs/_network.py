@@ -163,14 +163,14 @@ class Fit:
 
     def _outside_inner(self, count: int, seed: int) -> _Points:
         """Points throughout the box, and more of them near the set that is already proved."""
-        z = spread(*self._evidence.box, count, seed)
+        z = spread(self._evidence.box, count, seed)
         reach = np.sqrt(self._inner.level / self._at(z[::8]).bowl / self._bowl_size).clip(max=1)
         z[::8] *= (reach ** self._random.random(len(reach)))[:, None]
         points = self._at(z)
         return points[points.bowl * self._bowl_size > 0.9 * self._inner.level]
 
     def _edge(self, count: int, seed: int) -> _Points:
-        z, rows = spread(*self._evidence.box, count, seed), np.arange(count)
+        z, rows = spread(self._evidence.box, count, seed), np.arange(count)
         side, axis = (self._random.integers(n, size=count) for n in (2, len(self._z)))
         z[rows, axis] = self._evidence.box[side, axis]
         return self._at(z)

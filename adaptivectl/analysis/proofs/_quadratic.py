@@ -60,7 +60,7 @@ def quadratic(model: Model, matrix: np.ndarray) -> Term:
 def covering_level(model: Model, matrix: np.ndarray) -> float:
     """A level at which x' `matrix` x takes in the whole box of starts, going by its corners."""
     low, high = model.box
-    inside = spread(low, high, 4096, 0)
+    inside = spread((low, high), 4096, 0)
     points = np.tile(model.centre, (2 * len(inside), 1))
     points[:, : len(low)] = np.vstack([inside, np.where(inside > (low + high) / 2, high, low)])
     starts = Tape(

@@ -115,7 +115,7 @@ class Source:
         given = values[len(self.states) :]
         loop = self.loop.with_parameters(dict(zip(self.paths, given, strict=False)))
         if self.pushes:
-            push = waveforms.Constant(given[len(self.paths) :])
+            push: waveforms.Waveform = waveforms.Constant(given[len(self.paths) :])
             push = push if loop.disturbance is None else loop.disturbance + push
             loop = eqx.tree_at(
                 lambda loop: loop.disturbance, loop, push, is_leaf=lambda x: x is None
@@ -167,7 +167,7 @@ class Source:
             self.names,
             len(self.loop.plant.state_names),
             substituted(rates, fixed),
-            *substituted([guard], fixed),
+            substituted([guard], fixed)[0],
             limits,
             starts,
             resting=[k for k in range(count) if inputs[k] not in fixed],

@@ -88,7 +88,7 @@ def evidence(source: Source, model: Model, spans: np.ndarray, threads: int) -> E
     growth = 4.0
     for _ in range(_ZOOMS):
         box = np.clip(np.outer([-growth, growth], spans[:plant]), *allowed)
-        starts = start_map.offset + spread(*box, _SCOUTS * plant, 0) @ start_map.gain.T
+        starts = start_map.offset + spread(box, _SCOUTS * plant, 0) @ start_map.gain.T
         sizes = np.concatenate(
             [abs(box).max(axis=0), (abs(box) / spans[:plant]).max() * spans[plant:]]
         )
@@ -104,7 +104,7 @@ def evidence(source: Source, model: Model, spans: np.ndarray, threads: int) -> E
     box = np.array([ranges[kept, 0].min(axis=0), ranges[kept, 1].max(axis=0)])
     box = np.array([np.minimum(box[0], -0.1 * sizes), np.maximum(box[1], 0.1 * sizes)])
     box += np.outer([-0.06, 0.06], np.ptp(box, axis=0))
-    points = spread(*box, 4 * _SCOUTS * len(resting), 1)
+    points = spread(box, 4 * _SCOUTS * len(resting), 1)
     costs, ranges = run(points, np.ptp(box, axis=0) / 2)
     stays = (ranges[:, 0] > box[0]).all(axis=1) & (ranges[:, 1] < box[1]).all(axis=1)
     costs = np.where(stays, costs, np.inf)

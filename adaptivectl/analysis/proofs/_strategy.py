@@ -128,7 +128,7 @@ def _bounded(model: Model, argument: Argument, budget: Budget) -> Proved:
     frame, moving = argument.frame(model), len(model.resting)
     cap = min(argument.level, frame.highest_inside()) if frame.squares is not None else math.inf
     low, high = frame.box(cap)
-    points = spread(low, high, 2**16, 0)
+    points = spread((low, high), 2**16, 0)
     points[::2, moving:] = np.where(points[::2] > (low + high) / 2, high, low)[:, moving:]
     points[:, :moving] *= np.random.default_rng(0).random((len(points), 1))
     levels, rates = Tape([frame.function, frame.change], frame.variables).at(points)
@@ -147,7 +147,7 @@ def _networks(source: Source, model: Model, inner: Argument, budget: Budget) -> 
     spans = np.array([frame.furthest(k, inner.level) for k in model.resting])
     if budget.left <= 0 or (runs := evidence(source, model, spans, budget.threads)) is None:
         return
-    probes = spread(*np.clip(runs.box[:, :plant] + model.centre[:plant], *model.box), 2**15, 2)
+    probes = spread(np.clip(runs.box[:, :plant] + model.centre[:plant], *model.box), 2**15, 2)
     share = Members(model, inner).of_plant(probes).mean()
     fit = Fit(model, inner, runs, budget.threads)
     for argument in fit.arguments(budget):

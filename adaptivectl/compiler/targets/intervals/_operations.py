@@ -64,7 +64,8 @@ def _size(x: Interval) -> Interval:
 
 
 def _square(x: Interval) -> Interval:
-    return _outwards(*(end * end for end in _size(x)))
+    low, high = _size(x)
+    return _outwards(low * low, high * high)
 
 
 def _inverse(x: Interval) -> Interval:
@@ -129,17 +130,28 @@ def _floor(x: Interval) -> Interval:
 
 
 def _middle(x: Interval) -> Interval:
-    return _outwards(*[0.5 * (x.low + x.high)] * 2, slack=0)
+    middle = 0.5 * (x.low + x.high)
+    return _outwards(middle, middle, slack=0)
 
 
 def _zero(x: Interval) -> Interval:
     return Interval(x.low.like(0), x.low.like(0))
 
 
-_INCREASING = ("sqrt", "cbrt", "exp", "expm1", "log", "log1p", "erf", "asin", "atan")
+_INCREASING: tuple[str, ...] = (
+    "sqrt",
+    "cbrt",
+    "exp",
+    "expm1",
+    "log",
+    "log1p",
+    "erf",
+    "asin",
+    "atan",
+)
 _INCREASING += ("sinh", "tanh", "asinh", "acosh", "atanh")
 OPERATIONS: dict[str, Callable[..., Interval]] = {
-    "same": lambda x: _outwards(*x, slack=0),
+    "same": lambda x: _outwards(x.low, x.high, slack=0),
     "add": lambda a, b: _outwards(a.low + b.low, a.high + b.high),
     "mul": _multiply,
     "square": _square,

@@ -67,7 +67,7 @@ def collected(roots: Sequence[Term]) -> list[Term]:
             sums[term] = {terms.one: factor}
         elif term.op == "add":
             a, b = (sums[arg] for arg in term.args)
-            sums[term] = {part: a.get(part, 0) + b.get(part, 0) for part in a | b}
+            sums[term] = {part: Fraction(a.get(part, 0) + b.get(part, 0)) for part in a | b}
         elif rest is not term:
             sums[term] = {part: factor * value for part, value in sums[rest].items()}
         else:

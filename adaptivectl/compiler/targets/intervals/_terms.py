@@ -32,7 +32,7 @@ _FOLDS: dict[str, Callable[..., Any]] = {
     "pow": lambda x, y: x if x in (0, 1) and y > 0 else None,
     "defined": lambda _: 0,
 }
-_THROUGH_ZERO = ("sqrt", "cbrt", "expm1", "log1p", "erf", "sin", "sinh", "tanh")
+_THROUGH_ZERO: tuple[str, ...] = ("sqrt", "cbrt", "expm1", "log1p", "erf", "sin", "sinh", "tanh")
 _THROUGH_ZERO += ("asin", "atan", "asinh", "atanh")
 _KNOWN_VALUES = {(name, 0): 0 for name in _THROUGH_ZERO}
 _KNOWN_VALUES |= {("exp", 0): 1, ("cos", 0): 1, ("log", 1): 0, ("sqrt", 1): 1, ("acosh", 1): 0}
