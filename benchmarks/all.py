@@ -8,6 +8,7 @@ for name in (
     "main",
     "gradient",
     "hard_loops",
+    "sliding",
     "growth",
     "dead_time",
     "tuning",

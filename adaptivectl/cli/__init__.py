@@ -6,7 +6,8 @@ import io
 import sys
 from collections.abc import Sequence
 
-from ._verbs import app
+from . import _verbs  # noqa: F401  (they register themselves)
+from ._app import app
 
 __all__ = ["main"]
 

@@ -1,11 +1,8 @@
 """The verbs of the command line."""
 
 import collections
-import contextlib
 import dataclasses
 import functools
-import inspect
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
@@ -16,81 +13,20 @@ import adaptivectl as ac
 
 from .. import results
 from .._errors import InputError
+from ._app import flag, verb
 from ._job import AsJson, Files, Job, Output, Settings, as_json, parsed_settings
-from ._terminal import Exit, plain_errors, print_table
+from ._terminal import Exit, print_table
 from ._views import figures, notes
 
 # A streamed result with more runs than this is counted, but neither loaded nor drawn.
 _MOST_LOADED = 20_000_000
 _CELLS_UNDER_A_PROOF = 128
 
-app = typer.Typer(
-    no_args_is_help=True,
-    add_completion=False,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-)
 
-
-def _flag(name: str, text: str) -> Any:
-    return typer.Option(name, help=text)
-
-
-Stream = Annotated[bool, _flag("--stream", "Write chunks as they finish. Run again to resume.")]
+Stream = Annotated[bool, flag("--stream", "Write chunks as they finish. Run again to resume.")]
 Client = Annotated[
     str | None, typer.Option(metavar="ADDRESS", help="Stream on the Dask scheduler at ADDRESS.")
 ]
-
-
-def _verb(*examples: str, name: str | None = None) -> Callable[[Callable[..., None]], None]:
-    """Add a verb. If its first argument is an `Output`, each field of that becomes an option."""
-
-    def register(function: Callable[..., None]) -> None:
-        own = list(inspect.signature(function).parameters.values())
-        bundle = (
-            own.pop(0).annotation if own and dataclasses.is_dataclass(own[0].annotation) else None
-        )
-        shared = list(inspect.signature(bundle).parameters.values()) if bundle else []
-
-        @functools.wraps(function, assigned=("__name__", "__doc__"))
-        def command(**given: Any) -> None:
-            first = [bundle(**{p.name: given.pop(p.name) for p in shared})] if bundle else []
-            # What a model prints is kept out of the results.
-            with plain_errors(), contextlib.redirect_stdout(sys.stderr if bundle else sys.stdout):
-                function(*first, **given)
-
-        ordered = [*own, *(p for p in shared if p.kind is p.KEYWORD_ONLY)]
-        ordered += [p for p in shared if p not in ordered]
-        command.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
-            [p.replace(kind=p.KEYWORD_ONLY) for p in ordered]
-        )
-        command.__annotations__ = {p.name: p.annotation for p in ordered}
-        lines = "\n".join(f"  adaptivectl {example}" for example in examples)
-        app.command(name, short_help=function.__doc__, epilog=f"\b\nExample:\n{lines}")(command)
-
-    return register
-
-
-def _print_version(asked: bool) -> None:
-    if asked:
-        import importlib.metadata
-
-        print(f"adaptivectl {importlib.metadata.version('adaptivectl')}")
-        raise typer.Exit
-
-
-@app.callback(
-    epilog="\b\nExample:\n  adaptivectl roa chain --out results\n\n"
-    "Exit codes: 0 done; 1 unexpected error; 2 bad input; 3 error in your model; "
-    "4 ran, but did not achieve what was asked; 130 interrupted."
-)
-def _main(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
-    ] = False,
-) -> None:
-    """Simulate, map, compare and tune adaptive control loops."""
 
 
 def _finish(job: Job, dataset: Any, stem: Path, *said: str, **more: Callable[[], Any]) -> None:
@@ -123,10 +59,10 @@ def _stream(job: Job, client: str | None, **overrides: Any) -> None:
     job.report([dict(counts)], ["Too large to draw. Read parts of it with ac.open_stream."])
 
 
-@_verb("simulate chain --set controller.eta=20", "simulate cart-pendulum --animate")
+@verb("simulate chain --set controller.eta=20", "simulate cart-pendulum --animate")
 def simulate(
     job: Job,
-    animate: Annotated[bool, _flag("--animate", "Also write an animation, as a GIF.")] = False,
+    animate: Annotated[bool, flag("--animate", "Also write an animation, as a GIF.")] = False,
 ) -> None:
     """Run the loop once, and plot its states, inputs, signals and weights."""
     study = job.read("simulate", ac.simulate)
@@ -142,14 +78,12 @@ def simulate(
     _finish(job, dataset, stem)
 
 
-@_verb("roa chain --out results", "roa chain --share --set width=0.01")
+@verb("roa chain --out results", "roa chain --share --set width=0.01")
 def roa(
     job: Job,
-    share: Annotated[
-        bool, _flag("--share", "Give the converged share, with its interval.")
-    ] = False,
-    refine: Annotated[bool, _flag("--refine", "Simulate a grid only near its edges.")] = False,
-    nearest: Annotated[bool, _flag("--nearest-failure", "Find the least kick that fails.")] = False,
+    share: Annotated[bool, flag("--share", "Give the converged share, with its interval.")] = False,
+    refine: Annotated[bool, flag("--refine", "Simulate a grid only near its edges.")] = False,
+    nearest: Annotated[bool, flag("--nearest-failure", "Find the least kick that fails.")] = False,
     stream: Stream = False,
     client: Client = None,
 ) -> None:
@@ -176,7 +110,7 @@ def roa(
         _finish(job, *job.save(job.run(function)))
 
 
-@_verb("basins driven-pendulum --set plant.torque=0.31")
+@verb("basins driven-pendulum --set plant.torque=0.31")
 def basins(job: Job) -> None:
     """Find the loop's attractors, and which starts reach each."""
     job.read("basins", ac.basins)
@@ -189,7 +123,7 @@ def _over_a_map(study: Any, proof: Any) -> Any:
     return ac.plots.proved_region(proof, over=study.run("roa", starts=grid, over=None))
 
 
-@_verb("prove chain --set seconds=20")
+@verb("prove chain --set seconds=20")
 def prove(job: Job) -> None:
     """Prove a region of attraction by interval arithmetic. The exit code is 4 if none is."""
     study = job.read("prove", ac.prove_region)
@@ -203,7 +137,7 @@ def prove(job: Job) -> None:
         raise typer.Exit(Exit.NOT_ACHIEVED)
 
 
-@_verb("check results/chain-prove.nc")
+@verb("check results/chain-prove.nc")
 def check(
     result: Annotated[Path, typer.Argument(help="A saved proof.")],
     seconds: Annotated[float, typer.Option(help="The time allowed.")] = 600,
@@ -212,7 +146,7 @@ def check(
     print(f"Confirmed. {ac.check_proof(result, seconds=seconds)}")
 
 
-@_verb("sweep chain --set 'over.controller.eta=[1, 10, 100]' --csv")
+@verb("sweep chain --set 'over.controller.eta=[1, 10, 100]' --csv")
 def sweep(job: Job, stream: Stream = False, client: Client = None) -> None:
     """Measure the loop over parameters and starts."""
     job.read("sweep", ac.stream if stream or client else ac.sweep)
@@ -222,7 +156,7 @@ def sweep(job: Job, stream: Stream = False, client: Client = None) -> None:
         _finish(job, *job.save(job.run(ac.sweep)))
 
 
-@_verb("margin chain --set parameter=hardware.sample_time --set 'between=[0.01, 1]'")
+@verb("margin chain --set parameter=hardware.sample_time --set 'between=[0.01, 1]'")
 def margin(job: Job) -> None:
     """Find how far a parameter, such as a delay, can go before the loop fails."""
     import numpy as np
@@ -239,14 +173,14 @@ def margin(job: Job) -> None:
         raise typer.Exit(Exit.NOT_ACHIEVED)
 
 
-@_verb("trim my-study.toml --set trim.hold.speed=30")
+@verb("trim my-study.toml --set trim.hold.speed=30")
 def trim(job: Job) -> None:
     """Find the state and the input at which the plant runs steadily."""
     job.read("trim", ac.trim)
     _finish(job, *job.save(job.run(ac.trim)))
 
 
-@_verb("verify wing-rock --set pass_rate=0.99")
+@verb("verify wing-rock --set pass_rate=0.99")
 def verify(job: Job) -> None:
     """Check requirements over uncertain plants. The exit code is 4 unless all pass."""
     job.read("verify", ac.verify)
@@ -257,14 +191,14 @@ def verify(job: Job) -> None:
         raise typer.Exit(Exit.NOT_ACHIEVED)
 
 
-@_verb("sensitivity wing-rock --set starts.samples=4096")
+@verb("sensitivity wing-rock --set starts.samples=4096")
 def sensitivity(job: Job) -> None:
     """Rank uncertain parameters and starts by their Sobol indices."""
     job.read("sensitivity", ac.sensitivity)
     _finish(job, *job.save(job.run(ac.sensitivity)))
 
 
-@_verb("compare cart-pendulum --format pdf")
+@verb("compare cart-pendulum --format pdf")
 def compare(job: Job) -> None:
     """Run several controllers on one plant, for a table and overlaid plots."""
     job.read("compare", ac.compare)
@@ -278,7 +212,7 @@ def _few_digits(value: Any) -> str:
     return np.array2string(value, separator=", ", threshold=20, formatter=digits)
 
 
-@_verb("tune cart-pendulum", "simulate results/cart-pendulum-tune.toml")
+@verb("tune cart-pendulum", "simulate results/cart-pendulum-tune.toml")
 def tune(job: Job) -> None:
     """Tune gains by gradient, and write the tuned study. Ctrl-C keeps the best so far."""
     study = job.read("tune", ac.tune)
@@ -292,9 +226,9 @@ def tune(job: Job) -> None:
         raise typer.Exit(Exit.INTERRUPTED if tuned.interrupted else Exit.NOT_ACHIEVED)
 
 
-@_verb("export chain --set hardware.sample_time=0.01", "export my-study.toml --fmu")
+@verb("export chain --set hardware.sample_time=0.01", "export my-study.toml --fmu")
 def export(
-    job: Job, fmu: Annotated[bool, _flag("--fmu", "Also write an FMU, in float64.")] = False
+    job: Job, fmu: Annotated[bool, flag("--fmu", "Also write an FMU, in float64.")] = False
 ) -> None:
     """Write the sampled law as C, with test vectors and a program that checks them."""
     study = job.read("export", ac.export_c)
@@ -308,7 +242,7 @@ def export(
     _finish(job, *job.save(exported), repr(exported))
 
 
-@_verb("fit my-study.toml", "simulate results/my-study-fit.toml")
+@verb("fit my-study.toml", "simulate results/my-study-fit.toml")
 def fit(job: Job) -> None:
     """Fit the plant to logs, and write the fitted study and plausible draws of the plant."""
     import pandas as pd
@@ -328,7 +262,7 @@ def fit(job: Job) -> None:
         raise typer.Exit(Exit.NOT_ACHIEVED)
 
 
-@_verb("reproduce single-neuron --out results")
+@verb("reproduce single-neuron --out results")
 def reproduce(
     output: Output,
     paper: Annotated[str | None, typer.Argument(help="One paper. By default, all four.")] = None,
@@ -345,7 +279,7 @@ def reproduce(
     output.report(rows)
 
 
-@_verb("bench", "bench my-study.toml --set 'sizes=[100, 10000]'")
+@verb("bench", "bench my-study.toml --set 'sizes=[100, 10000]'")
 def bench(
     files: Files,
     study: Annotated[str, typer.Argument(help="The study whose map is timed.")] = "chain",
@@ -361,7 +295,7 @@ def bench(
     _finish(job, dataset, stem)
 
 
-@_verb("plot results/chain-roa.nc --format pdf --csv")
+@verb("plot results/chain-roa.nc --format pdf --csv")
 def plot(
     files: Files,
     result: Annotated[Path, typer.Argument(help="A saved result.")],
@@ -377,7 +311,7 @@ def plot(
     files.report(files.write_views(dataset, files.free_stem(f"{result.stem}-plot"), drawings))
 
 
-@_verb("schema")
+@verb("schema")
 def schema() -> None:
     """Print the study format as a JSON Schema, for an editor."""
     import json
@@ -387,7 +321,7 @@ def schema() -> None:
     print(json.dumps(study_schema()))
 
 
-@_verb("list", name="list")
+@verb("list", name="list")
 def list_studies(json: AsJson = False) -> None:
     """List the shipped studies."""
     studies = ac.studies.shipped_studies()
@@ -397,13 +331,13 @@ def list_studies(json: AsJson = False) -> None:
         print_table(["study", "description"], [list(pair) for pair in studies.items()])
 
 
-@_verb("show chain --out my-study.toml", "show results/chain-roa.nc")
+@verb("show chain --out my-study.toml", "show results/chain-roa.nc")
 def show(
     study: Annotated[str, typer.Argument(help="A study, or a result whose study is wanted.")],
     settings: Settings = None,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Write it here.")] = None,
     json: AsJson = False,
-    overwrite: Annotated[bool, _flag("--overwrite", "Replace the file.")] = False,
+    overwrite: Annotated[bool, flag("--overwrite", "Replace the file.")] = False,
 ) -> None:
     """Print a study, to start your own from."""
     if study.endswith(".nc"):
