@@ -29,6 +29,7 @@ from .backends._host import on_host
 from .derivatives._switches import Watched
 from .derivatives._ties import postponed, timing_leaves
 from .events._dependence import is_affine
+from .events._surfaces import guarded
 from .methods._curves import Quintic, largest_size, may_exceed
 from .switching._log import Change, Events
 from .switching._modes import Modes, Switching

@@ -187,7 +187,7 @@ class Leg(NamedTuple):
             (t, y), length = path(1.0), t1 - t0
             guards = self._guards(leeway), frozen(self)._guards(leeway)
             hair = footing.hair(t0, self.system.t1)
-            found = land(*guards, path, attempt, length, hair)
+            found = land(*guards, path, attempt, length, hair, self.system.t1)
             footing, t1 = footing.after(t1, length, hair, found), t1 - found.ago
             path = _cut_short(path, attempt, found.ago, frozen(length))
             y1 = path(1.0)[1]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
-from ..engine import Event, Leeway, Model, Modes, Switching, one_side
+from ..engine import Event, Leeway, Model, Modes, Switching, guarded, one_side
 from ._dynamics import Dynamics, Held, State
 from ._snapshot import Snapshot
 
@@ -85,14 +85,15 @@ class Hybrid:
         return self._model.state(found.rate), self._model.snapshot(t, found.results)
 
     def on_one_side(self, t: Array, memory: Memory) -> tuple[State, Snapshot, Array | None]:
-        """The rate and the snapshot with no surface showing as a switch, and a switch that is
-        never thrown, but has all that feeds those surfaces watched.
-        """
+        """The rate and the snapshot with no surface showing as a switch, and the levels."""
         model = self._model
         if not isinstance(memory, Switched):
-            return *_as_written(model.dynamics, t, self._state, memory), None
+            rate, now = _as_written(model.dynamics, t, self._state, memory)
+            return rate, now, None
         results, levels = one_side(model, t, self._y, memory.modes.stance)
-        return model.state(results[0]), model.snapshot(t, results), jnp.maximum(0 * levels, 1)
+        stance = memory.modes.stance
+        clearance = guarded(jnp.where(stance.on, 1, stance.mode * levels))
+        return model.state(results[0]), model.snapshot(t, results), clearance
 
     def guards(self, t: Array, memory: Switched, leeway: Leeway) -> Array:
         return self._rules.guards(t, self._y, memory.modes, leeway.narrowed(_flat))

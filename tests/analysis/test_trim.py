@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 import adaptivectl as ac
 from adaptivectl import Hardware
-from adaptivectl.cli._verbs import app
+from adaptivectl.cli._app import app
 from adaptivectl.controllers import PID, Linear, StateFeedback
 from adaptivectl.loop import Dynamics
 

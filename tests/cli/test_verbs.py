@@ -9,7 +9,7 @@ import xarray as xr
 
 import adaptivectl as ac
 from adaptivectl.cli import main
-from adaptivectl.cli._verbs import app
+from adaptivectl.cli._app import app
 
 SMALL = ["--set", "starts.x1.num=9", "--set", "starts.x2.num=9"]
 MODEL = """import jax.numpy as jnp

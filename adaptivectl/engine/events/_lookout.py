@@ -133,6 +133,10 @@ def look(
             if kind in _CROWDING
         ]
         dips = [clear(k) & ~p.flips & p.widened(margin(k)).straddles for k, p in zeros]
+        if Kind.GUARDED in paths:
+            path, share = paths[Kind.GUARDED], margin(Kind.GUARDED)
+            turns = (share >= 1) | ((share > 0) & (path.low < lesser(path.first, path.last)))
+            dips.append(clear(Kind.GUARDED) & turns & ~path.flips & path.widened(share).straddles)
         parts.append(jnp.where(_any(dips), 1 / _RETREAT, jnp.zeros_like(t)))
         return functools.reduce(greater, [_highest(part) for part in parts])
 

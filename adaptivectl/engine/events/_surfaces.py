@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.ad_checkpoint import checkpoint_name
 from jax.extend import core
 from jaxtyping import Array
 
@@ -28,9 +29,18 @@ class Kind(enum.Enum):
     ARC = "takes its arctangent"
     DIVISOR = "is singular where it is zero"
     CORNERED = "divides by it, and it has a corner"
+    GUARDED = "has an event where it falls to zero"
 
 
-SWITCHES = (Kind.JUMP, Kind.KINK, Kind.STAIRS, Kind.INDEX)
+SWITCHES = (Kind.JUMP, Kind.KINK, Kind.STAIRS, Kind.INDEX, Kind.GUARDED)
+
+
+_GUARDED = "adaptivectl_guarded"
+
+
+def guarded(levels: Array) -> Array:
+    """Mark levels whose zeros are found as events. No step may then hide a dip in one."""
+    return checkpoint_name(levels, _GUARDED)
 
 
 class Source(enum.Flag):
@@ -98,6 +108,8 @@ def _readings(program: Program, operation: Operation, moving: list[bool]) -> Ite
     if not any(m and program.is_real(n) for m, n in zip(moving, operation.inputs, strict=True)):
         return
     yield from _READINGS.get(name, ())
+    if name == "name" and operation.params["name"] == _GUARDED:
+        yield Kind.GUARDED, _same
     if name == "div" and moving[1]:
         yield Kind.DIVISOR, lambda _, divisor: divisor
     if name == "convert_element_type" and program.types[output].dtype.kind in "iu":

@@ -12,7 +12,7 @@ from .._system import choose, greater, lesser
 _LONG_STREAK, _COARSEST_GAP = 100, 1e-3
 # A swing of fewer roundings than this is not resolved.
 _LEAST_SWING = 100
-# Surfaces crowd together if their gaps differ by less than this factor.
+# Gaps, or speeds, are alike within this factor.
 _ALIKE = 100
 
 
@@ -27,18 +27,19 @@ def instant(t1: Array) -> Array:
 
 
 class History(NamedTuple):
-    """Of each surface's crossings: when the `last` was, the `longest` gap, the last two `gaps`,
-    and the `streak` of those that came sooner than the one before last, which starts at -1.
+    """Of each surface's crossings: when the `last` was, the `longest` gap, the `swiftest` speed,
+    the last two `gaps`, and the `streak` of those sooner than the one before last, from -1.
     """
 
     last: Array
     longest: Array
+    swiftest: Array
     gaps: Array
     streak: Array
 
     @classmethod
     def start(cls, zeros: Array) -> "History":
-        return cls(zeros, zeros, jnp.stack([zeros, zeros]), zeros - 1)
+        return cls(zeros, zeros, zeros, jnp.stack([zeros, zeros]), zeros - 1)
 
     def after(
         self, crossed: Array, t: Array, t1: Array, speed: Array, rounding: Array
@@ -46,10 +47,13 @@ class History(NamedTuple):
         """The history, and which surfaces are now crossed without end."""
         gap, before = t - self.last, self.streak >= 0
         streak = jnp.where((gap < self.gaps[1]) | ~before, self.streak + 1, 0)
-        new = History(t, greater(gap, self.longest), jnp.stack([gap, self.gaps[0]]), streak)
+        records = greater(gap, self.longest), greater(abs(speed), self.swiftest)
+        new = History(t, *records, jnp.stack([gap, self.gaps[0]]), streak)
         share = crowded_share(t) * greater((streak * (1 / _LONG_STREAK)) ** 3, 1.0)
         least = lesser(share, max(_COARSEST_GAP, crowded_share(t))) * self.longest
-        brief = (gap < greater(least, instant(t1))) | (abs(speed) * gap < _LEAST_SWING * rounding)
+        brief = (gap < least) | (abs(speed) * gap < _LEAST_SWING * rounding)
+        # The two sides of a narrow band are close too, but met at the same speed.
+        brief = (brief & (abs(speed) < self.swiftest * (1 / _ALIKE))) | (gap < instant(t1))
         crowding = crossed & before & brief
         window = jnp.where(crowding, gap, 0).max()
         alike = before & (gap <= 2 * window) & (self.gaps[0] <= _ALIKE * window)

@@ -27,6 +27,12 @@ _FRACTIONS = (0.0, 1 / 6, 1 / 3, 2 / 3, 5 / 6, 1.0)
 _SMOOTH = 4.0
 # Within a step, a guard may be off by this many of the step's errors, and this many roundings.
 _ERRORS, _ROUNDINGS = 30.0, 4.0
+# The share by which a guard's slope may change after its zero.
+_STRAIGHT = 1e-3
+# No bend is followed more closely than this many roundings of the run's length.
+_SHARPEST = 500
+# A curve places a guard's least value to within this share of its range.
+_GRAZING = 1e-9
 
 
 class Landing(NamedTuple):
@@ -83,9 +89,10 @@ def land(
     attempt: Attempt,
     length: Array,
     hair: Array,
+    t1: Array,
 ) -> Landing:
     """For a step of this `length` along `path`. `fixed` is `guards` with no derivative."""
-    (t, y), error, length = frozen((path(1.0), attempt.error, length))
+    (t, y), error, length, t1 = frozen((path(1.0), attempt.error, length, t1))
     shares = random_shares(np.random.default_rng(0), y)
     shaken = (_ROUNDINGS * jnp.finfo(y.dtype).eps * abs(y), _ERRORS * abs(error))
     points = [*frozen(list(map(path, _FRACTIONS))), *((t, y + shares * size) for size in shaken)]
@@ -112,7 +119,12 @@ def land(
 
     first = jnp.where(telling, _first_zero(excess, rounding), 1).min() * length
     never = jnp.full_like(length, jnp.inf)
-    shorter = jnp.where(length - first > _MOST_HAIRS * hair, first + hair, never)
+    # The way back to the zero is taken as straight, so it must be short beside any bend.
+    early, late = excess[2] - excess[0], excess[5] - excess[3]
+    bend = jnp.where(broken, (abs(late - early) - 8 * rounding) / abs(late), 0)
+    straight = _STRAIGHT * length / greater(bend, _STRAIGHT**2).max()
+    past = lesser(straight + _SHARPEST * jnp.finfo(t.dtype).eps * t1, hair)
+    shorter = jnp.where(length - first > _MOST_HAIRS * past, first + past, never)
     reach = choose_lazily(may_exceed([excess[k] for k in (0, 2, 3, 5)], 0.0), shorter, never)
     none = jnp.zeros_like(broken), jnp.zeros_like(length)
     stands = (excess[-1] > 0).any() & (reach == jnp.inf)
@@ -129,8 +141,10 @@ def _first_zero(excess: list[Array], rounding: Array) -> Array:
     crest = curve.crest()
     before, after = jnp.ones_like(crest), jnp.ones_like(crest)
     for earlier, later in reversed(list(itertools.pairwise((0.0, *_FRACTIONS)))):
-        before, after = choose(over[later] > 0, (earlier, later), (before, after))
+        before = jnp.where(over[later] > 0, earlier, before)
+        after = jnp.where(over[later] > 0, later, after)
     zero = jnp.where(smooth & (after > 0), curve.root(after, before), (before + after) / 2)
     # A dip that no point shows is looked at where it is deepest.
-    dip = jnp.where(smooth & (curve(crest) > 2 * rounding), crest, 1)
+    near = curve(crest) > -_GRAZING * jnp.ptp(seen, axis=0)
+    dip = jnp.where(smooth & near & (crest > 0), crest, 1)
     return jnp.where((seen > 3 * rounding).any(0), greater(zero, 0.0), dip)

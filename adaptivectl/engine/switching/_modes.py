@@ -295,10 +295,17 @@ class Switching(NamedTuple):
         entering = modes.change == Change.SLIDES
         thrown = stance.held & (far | loose) & ~entering
         thrown = (layout.together & thrown).any(1)
+        # Crossings that crowd, as on a narrow band, may yet be nothing that a switch can hold.
+        passing = entering & (stance.mode == Mode.TANGENT) & ~layout.is_reset
+        powerless = frozen(_authority(found, stance) <= negligible(y) * found.scale)
+        passing &= powerless | (abs(frozen(found.weights)) > 1)
         plain = ~stance.held & ~layout.is_reset & ~layout.is_round
         flipped = plain & far & (stance.side * found.level <= 0) & (modes.change == Change.NONE)
         way = jnp.where(layout.is_round, 1, _sign(frozen(jnp.where(far, found.level, own.value))))
-        new = stance._replace(mode=jnp.where(thrown | flipped, way, stance.mode))
+        way = jnp.where(
+            passing, _sign(frozen(jnp.where(own.value == 0, own.drift, own.value))), way
+        )
+        new = stance._replace(mode=jnp.where(thrown | flipped | passing, way, stance.mode))
 
         def back(value: Array, held: Array, directions: Array) -> Array:
             return solve(own.response, -value, held, found.scale, lenient=True) @ directions
@@ -323,6 +330,7 @@ class Switching(NamedTuple):
         impulse = jnp.where(resting, frozen(own.pushes[layout.switches :]), stance.impulse)
         told = self._change(stance, new, thrown | flipped, jnp.zeros_like(thrown))
         change, surface = choose(modes.change > 0, (modes.change, modes.surface), told)
+        change = jnp.where(passing.any(), _number(Change.CROSSES, change), change)
         modes = modes._replace(
             stance=new._replace(impulse=impulse), slack=slack, change=change, surface=surface
         )

@@ -18,6 +18,9 @@ from jaxtyping import Array
 from .._system import choose_lazily, frozen
 from ._sites import Sites
 
+# A step that runs past the end of sliding stays smooth until a weight is this large.
+_OVERRUN = 4.0
+
 
 class Mode(enum.IntEnum):
     """`SLIDING` holds a level at zero, and `TANGENT` its rate too, where a switch reaches only the
@@ -195,7 +198,8 @@ def motion(model: Model, t: Array, y: Array, stance: Stance, on: Array, probes: 
     switches = jnp.zeros_like(y, shape=(count, y.size)) if halves[0] is None else halves[0]
     pushes = jnp.concatenate([switches, reader.impulses(t, y)])
     directions = jnp.concatenate([middles[0][None], pushes, probes])
-    first = _constraints(*_along(reader.levels, t, y, directions), pushes)
+    levels, changes = _along(reader.levels, t, y, directions)
+    first = _constraints(levels, changes, pushes)
     tangent = stance.mode == Mode.TANGENT
     found = jax.lax.cond(
         tangent.any(), lambda: reader.tangent(t, y, directions, first), lambda: first
@@ -208,7 +212,8 @@ def motion(model: Model, t: Array, y: Array, stance: Stance, on: Array, probes: 
         middle if half is None else middle + jnp.tensordot(shown, half, 1)
         for middle, half in zip(middles, halves, strict=True)
     ]
-    rate, speed = middles[0] + weights @ found.pushes, first.drift + first.response @ weights
+    bounded = jnp.concatenate([jnp.clip(weights[:count], -_OVERRUN, _OVERRUN), weights[count:]])
+    rate, speed = middles[0] + bounded @ found.pushes, first.drift + first.response @ weights
     # A stage of a step is a little off the constraint, which must not move the level.
     lifted = rate + solve(found.response, -found.value, tangent, scale, lenient=True) @ found.lifts
     rate = choose_lazily(tangent.any(), lifted, rate)

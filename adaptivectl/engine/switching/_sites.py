@@ -69,7 +69,8 @@ class Sites:
         self, model: Callable[[Array, Array], Sequence[Array]], t: Array, y: Array
     ) -> None:
         self._program = program = Program(model, t, y, differentiable=True, whole=_stays_whole)
-        self._first, self._maker = _first_copies(program), {}
+        self._first = _first_copies(program)
+        self._maker: dict[int, Operation] = {}
         self._moving = {1}
         for operation in program.operations:
             self._maker |= dict.fromkeys(operation.outputs, operation)
@@ -198,7 +199,8 @@ class Sites:
         absolute value is zero. It rises from there as a square, until the level is about `blunt`.
         """
         program, written = self._program, blunt is not None
-        known, levels = program.constants | {0: t, 1: y}, {}
+        known = program.constants | {0: t, 1: y}
+        levels: dict[_Level, Array] = {}
         plain = dict(known)
         for operation in program.operations:
             given = [known[number] for number in operation.inputs]
@@ -287,7 +289,8 @@ def _finite_slope(operation: Operation, given: list[Any]) -> Sequence[Any]:
 
 def _first_copies(program: Program) -> dict[int, int]:
     """For each value, the first that is worked out in the same way."""
-    first, seen = {number: number for number in range(len(program.types))}, {}
+    first = {number: number for number in range(len(program.types))}
+    seen: dict[Any, Any] = {}
     for number, value in program.constants.items():
         is_literal = not is_traced(value) and np.size(value) == 1
         key: Any = (np.shape(value), np.asarray(value).item()) if is_literal else id(value)

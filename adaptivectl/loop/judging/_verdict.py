@@ -23,7 +23,8 @@ from ...engine import (
     resolution,
 )
 from .._controller import Controller
-from .._dynamics import Dynamics, Held, State
+from .._dynamics import Dynamics, State
+from .._hybrid import Memory
 from .._snapshot import Snapshot
 from ..measuring._metric import Crossing, Interval
 from ._course import LAST, Course, Trend
@@ -90,12 +91,12 @@ class Verdict(NamedTuple):
     """The rules for one run. `view(t, state, held)` is the loop's snapshot."""
 
     dynamics: Dynamics
-    view: Callable[[Array, State, Held | None], Snapshot]
+    view: Callable[[Array, State, Memory], Snapshot]
     t1: Array
     tolerance: Array | None
     escape: Array | None
 
-    def start(self, state: State, held: Held | None, scales: State | None) -> Record:
+    def start(self, state: State, held: Memory, scales: State | None) -> Record:
         now = frozen(self.view(jnp.zeros_like(self.t1), state, held))
         error = scale = _error(now)
         if scales is not None:
@@ -219,8 +220,8 @@ class Verdict(NamedTuple):
     def report(
         self,
         record: Record,
-        first: tuple[State, Held | None],
-        last: tuple[Array, State, Held | None],
+        first: tuple[State, Memory],
+        last: tuple[Array, State, Memory],
         rate: State,
         sizes: Sizes,
         reason: Array,
