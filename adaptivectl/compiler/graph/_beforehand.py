@@ -11,6 +11,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from ._contents import LONG, contents
 from ._nodes import Level, flat
 from ._reductions import ARITHMETIC
 
@@ -29,7 +30,7 @@ class _Origin(NamedTuple):
 
 
 def _key(array: np.ndarray) -> tuple[Any, ...]:
-    return (array.shape, *array.flat)
+    return array.shape, contents(array).nodes if array.size >= LONG else tuple(array.flat)
 
 
 def _equations(equation: Any) -> Iterator[Any]:
@@ -88,7 +89,7 @@ class Beforehand:
     def compiled(self, inputs: Sequence[Any]) -> Callable[[list[Any]], list[Any]]:
         """A function from the values of the inputs to those of `wanted`."""
         if not self.wanted:
-            return lambda _: []
+            return _nothing
         cpu = jax.local_devices(backend="cpu")[0]
         program = jax.jit(self._evaluate).lower(jax.device_put(list(inputs), cpu)).compile()
         return lambda values: list(program(jax.device_put(values, cpu)))
@@ -104,13 +105,17 @@ class Beforehand:
         values: dict[Any, Any] = {}
 
         def value(key: Any) -> Any:
-            shape, *nodes = key
+            shape, nodes = key
             return values[key] if key in values else np.reshape([n.data for n in nodes], shape)
 
         for key, origin in self._origins.items():  # arguments come before their results
             if key in needed:
                 values[key] = inputs[origin] if isinstance(origin, int) else _run(origin, value)
         return [values[_key(array)] for array in self.wanted]
+
+
+def _nothing(values: list[Any]) -> list[Any]:
+    return []
 
 
 def _run(origin: _Origin, value: Callable[[Any], Any]) -> Any:

@@ -1,5 +1,5 @@
 """Reading and writing by index. An index known only at run time becomes a chain of selects,
-unless it is into a shared table or a ring buffer.
+unless it is into a shared table, a row's columns or a ring buffer.
 """
 
 import functools
@@ -9,13 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from ._nodes import BOOL, I32, I64, Graph, Level, Node, Unsupported
+from ._contents import LONG, Contents, contents
+from ._nodes import BOOL, I32, I64, Graph, Node, Unsupported
 from ._reductions import fold
 from ._rings import fetched, written
 from ._rules import RULES, add, constants, each, maximum, minimum, multiply, rank, rule
 
 # From this length on, a shared table is read from memory and not selected from.
 _SHORTEST_TABLE = 8
+# XLA would have finished before a longer chain of selects had been compiled.
+_LONGEST_CHAIN = 2000
 
 
 def _widened(index: Node) -> Node:
@@ -37,20 +40,47 @@ def _fixed(index: Sequence[Node]) -> tuple[int, ...]:
     return tuple(int(i.data) for i in index)
 
 
+def _flat_index(array: np.ndarray, index: Sequence[Node]) -> Node:
+    whole = I64 if any(i.dtype.itemsize == 8 for i in index) else I32
+    place = index[0].to(whole)
+    for i, size in zip(index[1:], array.shape[1:], strict=True):
+        place = place * size + i.to(whole)
+    return place
+
+
+def _looked_up(table: tuple[Node, ...], place: Node) -> Node:
+    return place.graph.apply("lookup", (place,), table[0].dtype, table)
+
+
+def _patched(held: Contents, place: Node) -> Node:
+    """An entry of a table that is shared, but for a few."""
+    table, varying = list(held.nodes), set(held.varying)
+    filler = next(node for k, node in enumerate(table) if k not in varying)
+    for k in held.varying:
+        table[k] = filler
+    chosen = filler if len(set(table)) == 1 else _looked_up(tuple(table), place)
+    for k in held.varying:
+        chosen = place.eq(k).select(held.nodes[k], chosen)
+    return chosen
+
+
 def _read(array: np.ndarray, index: Sequence[Node]) -> Node:
     """The element at an index that is within bounds."""
     if _is_ring(array):
         return fetched(array[(*_fixed(index[:-1]), 0)], index[-1])
     array = array[(*(int(i.data) if i.is_constant else slice(None) for i in index), ...)]
     index = [i for i in index if not i.is_constant]
-    if not index or len(set(array.flat)) == 1:
+    if not index or len((held := contents(array)).distinct) == 1:
         return array.flat[0]
-    if array.size >= _SHORTEST_TABLE and all(node.level <= Level.SHARED for node in array.flat):
-        whole = I64 if any(i.dtype.itemsize == 8 for i in index) else I32
-        place = index[0].to(whole)
-        for i, size in zip(index[1:], array.shape[1:], strict=True):
-            place = place * size + i.to(whole)
-        return place.graph.apply("lookup", (place,), array.flat[0].dtype, tuple(array.flat))
+    if array.size >= _SHORTEST_TABLE and not held.varying:
+        return _looked_up(held.nodes, _flat_index(array, index))
+    if array.size >= LONG and held.is_of_a_row and index[0].graph.indexes_rows:
+        first = held.nodes[0]
+        return first.graph.apply("column", (_flat_index(array, index).to(I32), first), first.dtype)
+    if array.size >= LONG and len(held.varying) < array.size / 2:
+        return _patched(held, _flat_index(array, index))
+    if array.size > _LONGEST_CHAIN and index[0].graph.indexes_rows:
+        raise Unsupported(f"an index into {array.size:,} values that each run works out")
     chosen, *options = (_read(array[k, ...], index[1:]) for k in range(len(array)))
     for position, option in enumerate(options, start=1):
         chosen = index[0].eq(position).select(option, chosen)

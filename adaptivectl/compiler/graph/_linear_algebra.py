@@ -85,7 +85,7 @@ def _aligned_runs(marked: list[bool]) -> list[slice]:
     return runs
 
 
-def _for_each_matrix(function: Callable[..., Any], *stacks: np.ndarray) -> list[np.ndarray]:
+def for_each_matrix(function: Callable[..., Any], *stacks: np.ndarray) -> list[np.ndarray]:
     results = [function(*(s[index] for s in stacks)) for index in np.ndindex(stacks[0].shape[:-2])]
     return [np.stack(parts) for parts in zip(*results, strict=True)]
 
@@ -110,7 +110,7 @@ def _lu(graph: Graph, stack: np.ndarray) -> list[np.ndarray]:
                 work[i, k + 1 : -1] -= work[k, k + 1 : -1] * work[i, k : k + 1]
         return work[:, :-1], pivots, work[:, -1]
 
-    return _for_each_matrix(factor, stack)
+    return for_each_matrix(factor, stack)
 
 
 @rule("cholesky")
@@ -124,7 +124,7 @@ def _cholesky(graph: Graph, stack: np.ndarray) -> list[np.ndarray]:
             definite = definite & (rest > 0) if i == j else definite
         return (each(lambda node: definite.select(node, math.nan), lower),)
 
-    return _for_each_matrix(factor, stack)
+    return for_each_matrix(factor, stack)
 
 
 @rule("triangular_solve")
@@ -147,4 +147,4 @@ def _triangular_solve(
                 x[i] *= 1 / a[i, i : i + 1]
         return (x if left_side else x.T,)
 
-    return _for_each_matrix(solve, *stacks)
+    return for_each_matrix(solve, *stacks)

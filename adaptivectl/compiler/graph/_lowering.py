@@ -12,6 +12,8 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 from . import _indexing, _linear_algebra  # noqa: F401  (they register their rules)
 from ._beforehand import Beforehand, is_hard, is_long
+from ._contents import contents, is_still_table
+from ._decompositions import DECOMPOSITIONS
 from ._nodes import BOOL, MOST_NODES, Graph, Level, Node, Routine, Unsupported, flat, needed
 from ._rules import RULES, apply_rule, check_understood, constants, each
 from ._sparsity import spread
@@ -62,10 +64,14 @@ def scan_layout(body: Any, inputs: Sequence[Any], outputs: Sequence[Any]) -> tup
 
 
 class Lowering:
-    """Evaluates jaxprs on arrays of nodes, all in one graph."""
+    """Evaluates jaxprs on arrays of nodes, all in one graph. Only if it `decomposes` does it take
+    `eigh` and `svd`, whose iterations are neither exact nor fit to be read.
+    """
 
-    def __init__(self, graph: Graph, *, only_if_faster: bool = False) -> None:
-        self._only_if_faster = only_if_faster
+    def __init__(
+        self, graph: Graph, *, only_if_faster: bool = False, decomposes: bool = False
+    ) -> None:
+        self._only_if_faster, self._decomposes = only_if_faster, decomposes
         self.graph, self.beforehand = graph, Beforehand()
         self._left: dict[Any, list[np.ndarray]] = {}
         self._routines: dict[Any, tuple[Any, list[Node], list[np.ndarray], Routine | None]] = {}
@@ -151,6 +157,8 @@ class Lowering:
             _check_worth_unrolling(*args)
         if name in RULES:
             return apply_rule(self.graph, name, spread(self.graph, args), params)
+        if name in DECOMPOSITIONS and self._decomposes:
+            return apply_rule(self.graph, name, args, params, DECOMPOSITIONS)
         if name == "jit" and params["name"] == _SUBROUTINE:
             return self._subroutine(params["jaxpr"], args)
         if name in _WRAPPERS:
@@ -205,11 +213,13 @@ class Lowering:
 
     def _subroutine(self, jaxpr: Any, args: list[np.ndarray]) -> list[np.ndarray]:
         """Values that hold still during a row are built in; only the others are passed."""
-        if any(node in self.graph.rings and node.op != "input" for node in flat(args)):
+        tables = [is_still_table(array) and contents(array).nodes for array in args]
+        nodes = flat(array for array, table in zip(args, tables, strict=True) if not table)
+        if any(node in self.graph.rings and node.op != "input" for node in nodes):
             return self._run(jaxpr, args)
-        actual = list(filter(self._is_passed, flat(args)))
-        built_in = (n in self.graph.derivatives if self._is_passed(n) else n for n in flat(args))
-        key = (id(jaxpr), *built_in)
+        actual = list(filter(self._is_passed, nodes))
+        built_in = (n in self.graph.derivatives if self._is_passed(n) else n for n in nodes)
+        key = (id(jaxpr), *tables, *built_in)
         if key not in self._routines:
             self._routines[key] = self._define(jaxpr, args)
         _, formal, results, routine = self._routines[key]
@@ -239,9 +249,9 @@ class Lowering:
                 self.graph.derivatives.add(formal[-1])
             return formal[-1]
 
-        results = self._run(jaxpr, [each(parameter, array) for array in args])
+        results = self._run(jaxpr, [a if is_still_table(a) else each(parameter, a) for a in args])
         varying = dict.fromkeys(n for n in flat(results) if n.level == Level.STEP)
-        if not self.graph.rings.isdisjoint(varying):
+        if any(node in self.graph.rings or self.graph.signs.get(node) for node in varying):
             return jaxpr, formal, results, None
         computed, read = needed(varying, Level.STEP)
         routine = Routine(tuple(n for n in read if n.level == Level.STEP), tuple(varying))

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ._signs import ARBITRARY_SIGN, EVEN, REFUSED, Signs, signs_after
+
 MOST_NODES = 400_000
 
 BOOL, F32, F64 = map(np.dtype, ("bool", "float32", "float64"))
@@ -181,6 +183,12 @@ class Graph:
         self.derivatives: set[Node] = set()
         # The nodes that stand for a whole ring buffer.
         self.rings: set[Node] = set()
+        # Whether the target can read a row's columns by an index.
+        self.indexes_rows = False
+        # By its place in memory, what each long array holds.
+        self.contents: dict[Any, Any] = {}
+        # For what comes of eigenvectors, the vectors whose arbitrary signs it turns with.
+        self.signs: dict[Node, Signs] = {}
         # By its id, each array that was converted from truth values, with those values.
         self.masks: dict[int, tuple[np.ndarray, np.ndarray]] = {}
         # By its id, each literal array of truth values. XLA folds its conversion, so it is no mask.
@@ -234,6 +242,12 @@ class Graph:
             if op not in ("select", "written", "same"):
                 raise Unsupported("arithmetic on a whole ring buffer")
             self.rings.add(node)
+        if self.signs and not self.signs.keys().isdisjoint(args):
+            signs = signs_after(node, self.signs)
+            if signs is REFUSED:
+                raise Unsupported(ARBITRARY_SIGN)
+            if signs != EVEN:
+                self.signs[node] = signs
         return node
 
     def _simplify(self, op: str, args: tuple[Node, ...], dtype: Any, data: Any) -> Node | None:

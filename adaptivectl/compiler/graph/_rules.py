@@ -47,10 +47,16 @@ def _named_by(function: Rule) -> frozenset[str]:
     return frozenset(p.name for p in parameters if p.kind == p.KEYWORD_ONLY)
 
 
-def apply_rule(graph: Graph, name: str, args: Sequence[Any], params: Mapping[str, Any]) -> Any:
-    named = _named_by(RULES[name])
+def apply_rule(
+    graph: Graph,
+    name: str,
+    args: Sequence[Any],
+    params: Mapping[str, Any],
+    rules: Mapping[str, Rule] = RULES,
+) -> Any:
+    named = _named_by(rules[name])
     check_understood(name, params, named)
-    return RULES[name](graph, *args, **{key: params[key] for key in named & params.keys()})
+    return rules[name](graph, *args, **{key: params[key] for key in named & params.keys()})
 
 
 def each(function: Callable[..., Any], *arrays: Any) -> np.ndarray:

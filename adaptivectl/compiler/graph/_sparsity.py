@@ -8,6 +8,7 @@ import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array
 
+from ._contents import contents, is_still_table
 from ._nodes import Graph, Node
 from ._rules import each, rule
 
@@ -49,6 +50,12 @@ def _name(graph: Graph, x: np.ndarray, *, name: str) -> np.ndarray:
 def spread(graph: Graph, operands: Sequence[np.ndarray]) -> list[np.ndarray]:
     """JAX pads a derivative with literal zeros. Those beside a derivative become structural."""
     zeros = set(graph.structural_zeros.values())
-    if all(zeros.isdisjoint(x.flat) and graph.derivatives.isdisjoint(x.flat) for x in operands):
+
+    def is_plain(x: np.ndarray) -> bool:
+        if is_still_table(x):
+            return zeros.isdisjoint(contents(x).distinct)
+        return zeros.isdisjoint(x.flat) and graph.derivatives.isdisjoint(x.flat)
+
+    if all(map(is_plain, operands)):
         return list(operands)
     return [x if id(x) in graph.masks else each(_structural, x) for x in operands]

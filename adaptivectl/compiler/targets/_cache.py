@@ -1,20 +1,24 @@
 """Keeps compiled code between processes.
 
-An entry is named after the whole program and the processor. The model is traced anew in every
-process, so an edited one is a different program and can never be served old code.
+Object code is named after the whole program and the processor, and a kernel after its model's
+fingerprint too. Users' code is traced anew in every process, so an edit is never served old code.
 """
 
 import contextlib
 import hashlib
 import os
+import pickle
 import uuid
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import jax
 import llvmlite
 import platformdirs
 
-from ._machine import Target, object_code
+from ._fingerprint import fingerprint
+from ._machine import Target, host, object_code
 
 _VARIABLE = "ADAPTIVECTL_CACHE"
 _DIGEST_BYTES = hashlib.sha256().digest_size
@@ -42,15 +46,41 @@ def cached_object_code(ir: str, target: Target) -> bytes:
         return object_code(ir, target)
     key = hashlib.sha256(f"{llvmlite.__version__} {target} {ir}".encode()).hexdigest()
     entry = Path(folder, f"{key}.kernel")
+    code = _read(entry)
+    if code is None:
+        _write(entry, code := object_code(ir, target))
+    return code
+
+
+def remembered[Made](make: Callable[..., Made], *arguments: Any) -> Made:
+    """`make(*arguments)`, or what that gave in an earlier process, which spares all tracing."""
+    folder = os.environ.get(_VARIABLE)
+    key = folder and fingerprint((make, arguments, host()))
+    if not (folder and key):
+        return make(*arguments)
+    entry = Path(folder, f"{key}.model")
+    if stored := _read(entry):
+        return pickle.loads(stored)  # type: ignore[no-any-return]
+    made = make(*arguments)
+    # That fails for what holds an XLA program, or a class that cannot be imported.
+    with contextlib.suppress(pickle.PicklingError, AttributeError, TypeError):
+        _write(entry, pickle.dumps(made))
+    return made
+
+
+def _read(entry: Path) -> bytes | None:
+    """None if it is missing or damaged."""
     with contextlib.suppress(OSError):
         stored = entry.read_bytes()
-        digest, code = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
-        if hashlib.sha256(code).digest() == digest:
-            return code
-    code = object_code(ir, target)
+        digest, content = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
+        if hashlib.sha256(content).digest() == digest:
+            return content
+    return None
+
+
+def _write(entry: Path, content: bytes) -> None:
     with contextlib.suppress(OSError):
         # Where Windows denies access, `tempfile` may go on trying other names for hours.
-        draft = Path(folder, uuid.uuid4().hex)
-        draft.write_bytes(hashlib.sha256(code).digest() + code)
+        draft = entry.with_name(uuid.uuid4().hex)
+        draft.write_bytes(hashlib.sha256(content).digest() + content)
         draft.replace(entry)
-    return code

@@ -59,14 +59,29 @@ def object_code(ir: str, target: Target) -> bytes:
 
 
 class Library:
-    """Object code, loaded into this process for as long as this object lives."""
+    """Object code, loaded into this process for as long as this object lives. It can be pickled,
+    with its functions.
+    """
 
     def __init__(self, code: bytes, target: Target) -> None:
-        machine = target.machine()
+        self._source, machine = (code, target), target.machine()
         self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
 
+    def __reduce__(self) -> Any:
+        return Library, self._source
+
     def function(self, name: str, *argument_types: Any) -> Any:
         """A callable that releases the GIL while it runs."""
-        return ctypes.CFUNCTYPE(None, *argument_types)(self._engine.get_function_address(name))
+        entry = ctypes.CFUNCTYPE(None, *argument_types)(self._engine.get_function_address(name))
+        function = _Function(entry)
+        function.recipe = self.function, (name, *argument_types)
+        return function
+
+
+class _Function(functools.partial[None]):
+    recipe: Any
+
+    def __reduce__(self) -> Any:
+        return self.recipe

@@ -15,6 +15,7 @@ from jaxtyping import Array, PyTree
 from ..graph._lowering import Lowering
 from ..graph._nodes import Graph, Level, Node, Unsupported, flat, needed
 from ..graph._rings import in_rings, writes
+from ..graph._signs import ARBITRARY_SIGN
 from ._elementary import FUNCTIONS
 from ._shared import SharedCells
 
@@ -43,7 +44,7 @@ def any_failure_as_unsupported() -> Iterator[None]:
 
 class Program:
     """Raises `Unsupported` for what the compiler cannot take or, with `only_if_faster`, would take
-    long over and run no faster than XLA does.
+    long over and run no faster than XLA does. One that `indexes_rows` is for processors alone.
 
     **Attributes:** `first`, the value at the start of each node that a row must hold; `following`,
     the value after a step of those that change; `done_first`, `done_next`; `results`;
@@ -52,7 +53,12 @@ class Program:
     """
 
     def __init__(
-        self, iteration: Iteration, row: jax.ShapeDtypeStruct, *, only_if_faster: bool = False
+        self,
+        iteration: Iteration,
+        row: jax.ShapeDtypeStruct,
+        *,
+        only_if_faster: bool = False,
+        indexes_rows: bool = False,
     ) -> None:
         arrays, rest = eqx.partition(iteration, eqx.is_array)
 
@@ -68,7 +74,8 @@ class Program:
         result, self.result_shapes = trace("result", shapes)
         self.row = row
         with any_failure_as_unsupported():
-            lowering = Lowering(Graph(FUNCTIONS), only_if_faster=only_if_faster)
+            lowering = Lowering(Graph(FUNCTIONS), only_if_faster=only_if_faster, decomposes=True)
+            lowering.graph.indexes_rows = indexes_rows
             methods = start, step, done, result
             self._lower(lowering, jax.tree.leaves(arrays), jax.tree.leaves(shapes), methods)
 
@@ -98,6 +105,9 @@ class Program:
         )
         self.done_first, self.done_next = (lower(done, s)[0].item() for s in (started, stepped))
         self.results, self.columns = flat(lower(result, state)), flat([columns])
+        given = [*first.values(), *following.values(), *self.results]
+        if any(map(lowering.graph.signs.get, given)):
+            raise Unsupported(ARBITRARY_SIGN)
         lengths = {
             node: array.shape[-1] for array in state if array.ndim for node in array[..., :1].flat
         }

@@ -1,5 +1,6 @@
 """The values that all rows share, each in an 8-byte cell."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -43,8 +44,10 @@ class SharedCells:
         """
         constants = [node for node in dict.fromkeys(self.nodes) if node.is_constant]
         positions = {node: position for position, node in enumerate(self._inputs + constants)}
-        fixed = np.array([to_cells(node.data).item() for node in constants], np.uint64)
+        fixed = np.array([*(to_cells(node.data).item() for node in constants), 0], np.uint64)
         sources = np.array([positions.get(node, 0) for node in self.nodes], np.intp)
-        return lambda arrays: np.concatenate([*(to_cells(a).ravel() for a in arrays), fixed])[
-            sources
-        ]
+        return functools.partial(_filled, fixed, sources)
+
+
+def _filled(fixed: np.ndarray, sources: np.ndarray, arrays: list[Any]) -> np.ndarray:
+    return np.concatenate([*(to_cells(a).ravel() for a in arrays), fixed])[sources]

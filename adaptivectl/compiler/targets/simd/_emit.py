@@ -201,6 +201,9 @@ class _Function:
         elif node.op in ("fetch", "put"):
             ring = self._address(Place("scratch", module.rings[node.data]))
             writer.use_ring(node, ring, module.shape.lanes)
+        elif node.op == "column":
+            first_column = self._address(module.places[node.args[1]])
+            writer.use_ring(node, first_column, module.shape.lanes)
         elif node.op == "lookup":
             first = module.shared.table(node.data)
             if self._level == Level.SHARED:

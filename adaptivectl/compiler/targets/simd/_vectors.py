@@ -109,13 +109,15 @@ class VectorWriter(Writer):
         return self._from_cells(self.call_declared(name, cells, arguments), dtype)
 
     def use_ring(self, node: Node, ring: str, lanes: int) -> None:
-        """Fetch from or put to each lane's own place in a ring, whose entries are `lanes` apart."""
+        """Fetch from or put to each lane's own place in a ring, whose entries are `lanes` apart.
+        A row's columns are read likewise.
+        """
         index, whole = node.args[node.op == "put"], self.vector("i32")
         own = ", ".join(f"i32 {lane}" for lane in range(self.width))
         entry = self.emit(f"mul {self.typed(index)}, splat (i32 {lanes})")
         offsets = self.emit(f"add {whole} {entry}, <{own}>")
         places = self.emit(f"getelementptr {self.cell}, {ring}, {whole} {offsets}")
-        if node.op == "fetch":
+        if node.op != "put":
             self.values[node] = self._gathered(places, node.dtype)
             return
         when, _, value = node.args
