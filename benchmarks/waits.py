@@ -4,9 +4,6 @@ With `--reproduce`, it also times `adaptivectl reproduce`, which takes a minute 
 """
 
 import harness  # isort: skip
-
-harness.use_cores(len(harness.CORES))  # before JAX starts its threads
-
 import os
 import subprocess
 import sys
@@ -17,6 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import adaptivectl as ac
+
+harness.use_cores(len(harness.CORES))  # before JAX starts its threads
 
 LAG = ac.plants.StateSpace(a=-1, b=1)
 CHAIN = ac.ClosedLoop(ac.plants.IntegratorChain(3), ac.controllers.SingleNeuron([1, 0.5, 0.5], 10))
