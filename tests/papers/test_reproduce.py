@@ -84,3 +84,13 @@ def test_an_unknown_paper_writes_nothing(tmp_path):
     with pytest.raises(ac.InputError, match="Did you mean 'ball-beam'"):
         reproduce("ballbeam", out=tmp_path / "new")
     assert not list(tmp_path.iterdir())
+
+
+def test_papers_in_several_processes_are_reported_in_order(tmp_path, monkeypatch):
+    names, calls = ("ball-beam", "single-neuron"), []
+    monkeypatch.setattr("adaptivectl.papers._reproduce.PAPERS", names)
+    found = reproduce(out=tmp_path, processes=2, progress=lambda *call: calls.append(call))
+    assert (tuple(found), calls) == (names, [(0, 2), (1, 2), (2, 2)])
+    assert found["ball-beam"] == reproduce("ball-beam", out=tmp_path / "alone")["ball-beam"]
+    for paper in json.loads((tmp_path / "report.json").read_text()).values():
+        assert all((tmp_path / figure).is_file() for figure in paper["figures"])
