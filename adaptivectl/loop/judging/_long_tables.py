@@ -73,7 +73,7 @@ def _with_tables(trial: Trial, change: Callable[[int, Table], Table]) -> Trial:
     parts, tree = jax.tree.flatten(trial.loop, is_leaf=_is_table)
     changed = (change(place, table) for place, table in enumerate(_tables(trial)))
     parts = [next(changed) if _is_table(part) else part for part in parts]
-    return dataclasses.replace(trial, loop=tree.unflatten(parts))
+    return dataclasses.replace(trial, loop=jax.tree.unflatten(tree, parts))
 
 
 class _Observed(Table):
