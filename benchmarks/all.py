@@ -17,6 +17,7 @@ for name in (
     "suite",
     "export",
     "proofs",
+    "waits",
 ):
     print(f"## {name}\n", flush=True)
     subprocess.run([sys.executable, Path(__file__).with_name(f"{name}.py")], check=True)

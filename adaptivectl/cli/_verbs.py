@@ -268,9 +268,17 @@ def reproduce(
     paper: Annotated[str | None, typer.Argument(help="One paper. By default, all four.")] = None,
 ) -> None:
     """Rerun the papers' figures and tables, and report what matches."""
+    from ..engine import Execution
+
     with output.running("reproduce") as report:
         folder = output.free_stem(f"reproduce-{paper}" if paper else "reproduce")
-        found = ac.studies.reproduce(paper, out=folder, overwrite=output.overwrite, progress=report)
+        found = ac.studies.reproduce(
+            paper,
+            out=folder,
+            overwrite=output.overwrite,
+            progress=report,
+            processes=Execution().thread_count,
+        )
     output.files += [folder / "report.md", folder / "report.json", *map(folder.joinpath, found)]
     rows = [
         {"paper": name} | {v.value: sum(c.verdict == v for c in claims) for v in ac.studies.Verdict}

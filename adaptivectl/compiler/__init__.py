@@ -5,7 +5,7 @@ from .graph._lowering import scan_layout, subroutine
 from .graph._nodes import Unsupported
 from .graph._rings import Ring, in_rings, without_rings
 from .graph._sparsity import as_derivative, sparse
-from .targets._cache import cache_compiled_code
+from .targets._cache import cache_compiled_code, remembered
 from .targets._program import Program
 from .targets.ptx._census import Census
 from .targets.ptx._cuda import JOBS_AT_ONCE, Gpu, gpus

@@ -80,9 +80,10 @@ class Lanes(eqx.Module):
             return Rosenbrock()
         solver: Any = self.accuracy.solver
         # More stages gain nothing where breaks set the step, and Verner's large coefficients
-        # cancel too many digits for float32.
+        # cancel too many digits for float32, and magnify ripples.
         holds = eqx.filter_eval_shape(_initial, self.system)[1] is not None
-        if solver is None and not holds and self.system.t1.dtype == jnp.float64:
+        smooth = not holds and not self.system.is_rough
+        if solver is None and smooth and self.system.t1.dtype == jnp.float64:
             return VERNER
         return from_diffrax(solver or diffrax.Tsit5())
 

@@ -168,6 +168,11 @@ class System(eqx.Module):
         """`y` and `memory` after a step that ended at `t`; unchanged if no break is due."""
 
     @property
+    def is_rough(self) -> bool:
+        """Whether steps pass over ripples in the field of about the size of the tolerance."""
+        return False
+
+    @property
     def has_guards(self) -> bool:
         """Whether it has events, which are breaks that depend on the state. If so, `has_breaks`."""
         return False

@@ -16,6 +16,7 @@ from ._snapshot import Snapshot
 from ._trim import Trim
 from .judging._course import Trend
 from .judging._hindsight import TrialBatch, trial_report
+from .judging._long_tables import with_fewer_stops
 from .judging._reason import Reason
 from .judging._trial import Column, Trial
 from .judging._verdict import Outcome

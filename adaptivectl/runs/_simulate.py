@@ -27,6 +27,7 @@ from ..loop import (
     checked_metrics,
     loop_revision,
     trial_report,
+    with_fewer_stops,
 )
 from ..results._memory import check_room, sample_bytes
 from ..results._names import VERDICT
@@ -204,8 +205,10 @@ def simulate(
     check_room(f"{times:,} saved times", _COPIES * times * sample_bytes(trial), remedy)
     ts = _saved_times(ts, trial.t1)
 
+    stepped = with_fewer_stops(trial, accuracy.rtol)
+
     def solved(accuracy: Accuracy) -> Any:
-        return _solve_row(trial, accuracy, row, ts, forward_mode)
+        return _solve_row(stepped, accuracy, row, ts, forward_mode)
 
     report, samples = interruptibly(solved, accuracy)
     leaves, tree = jax.tree.flatten((trial, accuracy, row))

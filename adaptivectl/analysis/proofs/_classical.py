@@ -9,9 +9,7 @@ from fractions import Fraction
 from typing import Any
 
 import numpy as np
-import scipy.linalg
-import scipy.optimize
-import scipy.special
+import scipy
 
 from ...compiler.targets.intervals import Tape, Term, derivative, monomials, substituted
 from ._exact import exact, null_space

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
-import scipy.linalg
+import scipy
 
 from ...compiler.targets.intervals import Tape, Term, derivative
 from ._argument import Argument

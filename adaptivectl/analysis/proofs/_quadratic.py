@@ -1,7 +1,7 @@
 """A first quadratic function, from the loop's linearisation."""
 
 import numpy as np
-import scipy.linalg
+import scipy
 
 from ..._errors import InputError
 from ...compiler.targets.intervals import Tape, Term

@@ -16,7 +16,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from ..._errors import InputError, unknown, whole_number
-from ...compiler import Census, Gpu, Kernel, Program, Recipe, Unsupported, gpus
+from ...compiler import Census, Gpu, Kernel, Program, Recipe, Unsupported, gpus, remembered
 from .._lanes import LaneResult, Lanes
 from .._supervision import Accuracy
 from .._system import System
@@ -153,9 +153,7 @@ def _compile(
             why = f"XLA is as fast as native code for {states:,} states"
         elif engine != "xla":
             try:
-                native = _native(
-                    lanes, Program(lanes, row, only_if_faster=only_if_faster), execution
-                )
+                native = _native(lanes, row, only_if_faster, execution)
                 return native, "native", "the compiler takes this model"
             except Unsupported as obstacle:
                 why = f"the compiler cannot take {obstacle}"
@@ -169,10 +167,14 @@ def _compile(
         return Xla(program, lanes, row, capacity, devices), "xla", why
 
 
-def _native(lanes: Lanes, program: Program, execution: Execution) -> Backend:
+def _native(lanes: Lanes, row: Any, only_if_faster: bool, execution: Execution) -> Backend:
     if execution.device == "cpu":
-        return Native(Kernel(program))
-    return OnGpus(lanes, program, execution.gpus())
+        return Native(remembered(_kernel, lanes, row, only_if_faster))
+    return OnGpus(lanes, Program(lanes, row, only_if_faster=only_if_faster), execution.gpus())
+
+
+def _kernel(lanes: Lanes, row: Any, only_if_faster: bool) -> Kernel:
+    return Kernel(Program(lanes, row, only_if_faster=only_if_faster, indexes_rows=True))
 
 
 class Batch:

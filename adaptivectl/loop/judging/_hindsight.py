@@ -13,6 +13,7 @@ from jaxtyping import Array, PyTree
 from ...engine import Accuracy, Batch, Ending, Execution, Progress, Recipe, Rows, frozen, solve
 from ..measuring._step_metrics import Timed
 from ..revisions._revision import snapshot_shapes
+from ._long_tables import with_fewer_stops
 from ._reason import Reason
 from ._trial import Trial
 
@@ -73,6 +74,7 @@ class TrialBatch(Batch):
         wrt: tuple[int, ...] = (),
     ) -> None:
         self._extra = sum(shape.size for shape in jax.tree.leaves(_hindsight_shapes(trial)))
+        trial = with_fewer_stops(trial, accuracy.rtol)
         system = _Repeatable.of(trial) if self._extra else trial
         super().__init__(system, columns + self._extra, accuracy, execution, wrt)
 

@@ -77,6 +77,7 @@ class Trial(System):
     row: Array | None = None
     revision: int = eqx.field(static=True, default=0)
     events_listed: int = eqx.field(static=True, default=0)
+    passes_rows: bool = eqx.field(static=True, default=False)
 
     def measuring(self, metrics: dict[str, Metric]) -> Self:
         """This trial with these metrics, and with its users' code as that stands now."""
@@ -114,6 +115,10 @@ class Trial(System):
         if Dynamics(self.loop, self.t1).holds or self.has_guards:
             return True
         return eqx.filter_eval_shape(Trial.next_break, self, self.t1, None) is not None
+
+    @property
+    def is_rough(self) -> bool:
+        return self.passes_rows
 
     @property
     def has_guards(self) -> bool:

@@ -2,7 +2,6 @@
 
 from collections.abc import Generator
 
-import cmaes
 import numpy as np
 
 from ._space import Space
@@ -22,6 +21,8 @@ def generations(
 ) -> Generations:
     """Returns how many there were. It ends at once on a plateau."""
     reach, patience = space.reach(centre), 10 + 3 * centre.size
+    import cmaes  # here, as it loads scipy.stats, which reading a study should not wait for
+
     strategy = (cmaes.SepCMA if centre.size > _MOST_CORRELATED else cmaes.CMA)(
         centre / reach,
         _FIRST_SPREAD * widening,
