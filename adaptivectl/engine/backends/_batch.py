@@ -48,7 +48,7 @@ _DIFFRAX_ROWS = {"cpu": 256, "gpu": 2**12}
 # On a CPU, XLA runs a longer state than this faster by itself, at this many rows a call.
 _LONGEST_IN_XLA_LANES, _SINGLE_LANE_ROWS = 128, 256
 # With more, a single lane in XLA is as fast as native code, and compiles many times sooner.
-_MOST_STATES_UNROLLED = 500
+MOST_STATES_UNROLLED = 500
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,7 +105,7 @@ class Execution:
         return os.cpu_count() or 1
 
 
-class _Problem:
+class Problem:
     """A system and its accuracy on the host, equal to any that the same compiled code serves."""
 
     def __init__(self, system: System, accuracy: Accuracy, precision: Precision) -> None:
@@ -123,12 +123,12 @@ class _Problem:
         return hash(self._key)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Problem) and self._key == other._key
+        return isinstance(other, Problem) and self._key == other._key
 
 
 @functools.lru_cache(maxsize=64)
 def _compile(
-    problem: _Problem, columns: int, execution: Execution, wrt: tuple[int, ...], *, implicit: bool
+    problem: Problem, columns: int, execution: Execution, wrt: tuple[int, ...], *, implicit: bool
 ) -> tuple[Backend, str, str]:
     """A backend, the name of its path, and why that path was taken."""
     lanes, engine, device = problem.lanes(wrt, implicit), execution.engine, execution.device
@@ -149,7 +149,7 @@ def _compile(
         states, held = lanes.sizes
         # With no GPU that JAX can use, a native kernel that is slower is still the only one.
         only_if_faster = engine == "lanes" and (device == "cpu" or jax.default_backend() == "gpu")
-        if only_if_faster and states > _MOST_STATES_UNROLLED:
+        if only_if_faster and states > MOST_STATES_UNROLLED:
             why = f"XLA is as fast as native code for {states:,} states"
         elif engine != "xla":
             try:
@@ -193,7 +193,7 @@ class Batch:
         wrt: tuple[int, ...] = (),
     ) -> None:
         accuracy.check_attainable(execution.precision)
-        problem = _Problem(system, accuracy, execution.precision)
+        problem = Problem(system, accuracy, execution.precision)
         self._arrays, self._threads = problem.arrays, execution.thread_count
         anywhere = dataclasses.replace(execution, threads=None)
         self._compile = functools.partial(_compile, problem, columns, anywhere, wrt)

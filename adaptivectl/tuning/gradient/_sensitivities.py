@@ -2,37 +2,24 @@
 
 import functools
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal, NamedTuple, get_args
 
 import diffrax
-import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Float
 
 from ..._errors import InputError, unknown
-from ...engine import (
-    Accuracy,
-    Batch,
-    Progress,
-    Rows,
-    Watched,
-    full_precision,
-    interruptibly,
-    postponed,
-    timing_leaves,
-)
-from ...loop import Metric, Reason, Trial, parameter, trial_report
+from ...engine import Batch, Progress, Rows, Watched, postponed, timing_leaves
+from ...loop import Metric, Reason, Trial, parameter
 from ...runs._plan import Plan
 from ...runs._sweep import Options, Sweep
+from ._reverse import in_diffrax, in_lanes, obstacle_to_lanes, stacked
 
 Mode = Literal["auto", "forward", "reverse"]
 
 # Forward sensitivities cost one more copy of the state for each number, in code and in time.
 _MOST_FORWARD = 32
-_ROWS_PER_GPU_CALL = 256
 
 
 class Measured(NamedTuple):
@@ -71,20 +58,28 @@ def checked_metric(label: str, metric: Any) -> Metric:
     return metric
 
 
-def _route(mode: Mode, count: int, options: Options) -> Mode:
+def _route(mode: Mode, count: int, sweep: Sweep) -> tuple[Mode, bool]:
+    """The mode, and whether it runs in lanes."""
     if mode not in get_args(Mode):
         raise unknown("mode", mode, get_args(Mode))
-    engine, solver = options.get("engine", "lanes"), options.get("solver")
+    engine, solver = sweep.execution.engine, sweep.accuracy.solver
     explicit = solver is None or isinstance(solver, diffrax.AbstractERK)
-    if mode == "auto":
-        few = count <= _MOST_FORWARD and explicit
-        forward = few if engine == "lanes" else engine != "diffrax"
-        return "forward" if forward else "reverse"
-    if engine in (("diffrax",) if mode == "forward" else ("native", "xla")):
+    if mode == "forward" and engine == "diffrax":
         raise InputError(
-            f"mode is {mode!r}, which engine={engine!r} cannot run. Leave one of them unset."
+            "mode is 'forward', which engine='diffrax' cannot run. Leave one of them unset."
         )
-    return mode
+    few = count <= _MOST_FORWARD and explicit and engine != "diffrax"
+    if mode == "forward" or (mode == "auto" and few):
+        return "forward", True
+    obstacle = obstacle_to_lanes(sweep)
+    if obstacle is None or engine in ("lanes", "diffrax"):
+        return "reverse", obstacle is None
+    if mode == "auto":
+        return "forward", True
+    raise InputError(
+        f"mode is 'reverse', which engine={engine!r} cannot run with {obstacle}. "
+        "Leave one of them unset."
+    )
 
 
 class Sensitivities:
@@ -105,11 +100,12 @@ class Sensitivities:
         self._wrt = tuple(positions.tolist())
         if not self._wrt:
             raise InputError("wrt covers only empty arrays. Name at least one number.")
-        self.mode = _route(mode, len(self._wrt), options)
         self._names = tuple(metrics)
-        forward = self._wrt if self.mode == "forward" else ()
-        self.sweep = Sweep(plan, t1, metrics, options, forward)
-        self._timing = np.flatnonzero(_timing_columns(self.sweep.trial)[list(forward)])
+        self.sweep = Sweep(plan, t1, metrics, options, self._wrt)
+        self.mode, self._in_lanes = _route(mode, len(self._wrt), self.sweep)
+        # diffrax unties breaks by itself.
+        timed = list(self._wrt) if self._in_lanes else []
+        self._timing = np.flatnonzero(_timing_columns(self.sweep.trial)[timed])
 
     def _refuse_jumps(self, may_have_jumped: np.ndarray, rows: Rows) -> None:
         sweep = self.sweep
@@ -143,51 +139,15 @@ class Sensitivities:
         return measured
 
     def _measure(self, count: int, rows: Rows, progress: Progress | None) -> Measured:
-        run = self.sweep.batch.run if self.mode == "forward" else self._reverse
+        reverse = functools.partial(
+            in_lanes if self._in_lanes else in_diffrax, self.sweep, self._wrt
+        )
+        run = self.sweep.batch.run if self.mode == "forward" else reverse
         report, derivatives = run(count, rows, progress)
         values = stacked(report["metrics"], self._names, (count,), np)
         slopes = [derivatives["metrics"][name].reshape(count, -1) for name in self._names]
         verdicts = (report[name] for name in ("outcome", "reason", "steps", "may_have_jumped"))
         return Measured(values.astype(float), np.stack(slopes, 1).astype(float), *verdicts)
-
-    def _reverse(self, count: int, rows: Rows, progress: Progress | None) -> tuple[Any, Any]:
-        """Each run is differentiated alone, so that one which diverges cannot touch another."""
-        execution = self.sweep.execution
-        self.sweep.accuracy.check_attainable(execution.precision)
-        device = execution.devices("the derivatives are taken in reverse mode")[0]
-        size = 1 if execution.device == "cpu" else _ROWS_PER_GPU_CALL
-
-        def cast(leaf: Any) -> Any:
-            return np.asarray(leaf, execution.precision) if eqx.is_inexact_array(leaf) else leaf
-
-        trial, accuracy = jax.tree.map(cast, (self.sweep.trial, self.sweep.accuracy))
-
-        def piece(accuracy: Accuracy, first: int) -> PyTree:
-            block = cast(rows(first, min(first + size, count)))
-            padded: Any = np.resize(block, (size, block.shape[1]))
-            with (
-                jax.enable_x64(execution.precision == "float64"),
-                jax.default_device(device),
-                full_precision(execution.device),
-            ):
-                results = _pull_back(trial, accuracy, padded, self._wrt)
-            return jax.tree.map(lambda values: np.asarray(values)[: len(block)], results)
-
-        def whole(accuracy: Accuracy) -> list[PyTree]:
-            pieces = [piece(accuracy, 0)]  # compiles, before the threads could each do so
-            with ThreadPoolExecutor(execution.thread_count) as pool:
-                for result in pool.map(
-                    functools.partial(piece, accuracy), range(size, count, size)
-                ):
-                    pieces.append(result)
-                    if np.asarray(accuracy.halt).any():
-                        break
-                    if progress is not None:
-                        progress(min(len(pieces) * size, count), count)
-            return pieces
-
-        pieces = interruptibly(whole, accuracy, device)
-        return jax.tree.map(lambda *parts: np.concatenate(parts), *pieces)
 
 
 def _timing_columns(trial: Trial) -> np.ndarray:
@@ -200,31 +160,3 @@ def _timing_columns(trial: Trial) -> np.ndarray:
     )
     flags = [c.kind == "parameter" and np.any(parameter(spread, c.name)) for c in trial.columns]
     return np.repeat(flags, [column.size for column in trial.columns])
-
-
-def stacked(metrics: Mapping[str, Any], names: Any, runs: tuple[int, ...], xp: Any) -> Any:
-    """The named metrics along a last axis, refused unless each is one number for each run."""
-    for name in names:
-        if metrics[name].size != np.prod(runs):
-            raise InputError(
-                f"{name} has shape {metrics[name].shape[len(runs) :]}, and must be one number. "
-                "Name one element of the signal, or wrap it in ac.metrics.norm."
-            )
-    return xp.stack([metrics[name].reshape(runs) for name in names], -1)
-
-
-@eqx.filter_jit
-def _pull_back(trial: Trial, accuracy: Accuracy, rows: Array, wrt: tuple[int, ...]) -> PyTree:
-    names, positions = tuple(trial.metrics), np.array(wrt)
-
-    def measure(row: Array, numbers: Array) -> tuple[Array, PyTree]:
-        system = trial.bind(row.at[positions].set(numbers))
-        report = trial_report(system, accuracy, screened=True)
-        return stacked(report["metrics"], names, (), jnp), report
-
-    def one(row: Array) -> PyTree:
-        _, pull, report = jax.vjp(functools.partial(measure, row), row[positions], has_aux=True)
-        (slopes,) = jax.lax.map(pull, jnp.eye(len(names), dtype=row.dtype))
-        return report, {"metrics": dict(zip(names, slopes, strict=True))}
-
-    return jax.lax.map(one, rows) if len(rows) == 1 else jax.vmap(one)(rows)
