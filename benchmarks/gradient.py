@@ -4,14 +4,19 @@ The cost is the integral of t (u^2 + 0.01 |x|^2) over 30 s, and the derivatives 
 to the logarithms of the single neuron's five gains. heyoka and CasADi run at the loosest
 tolerance that keeps every start within 1e-4 of the reference, and heyoka also at our default.
 Plain diffrax runs at our default only, where its gradient is wrong.
+
+Then the gradient by every weight of a network that steers a pendulum, from 256 starts over 10 s.
+Give `gains` or `networks` to run one part alone.
 """
 
 from harness import machine, print_table, race, timed  # isort: skip
 
 import functools
+import sys
 
 import casadi
 import diffrax
+import equinox as eqx
 import heyoka as hy
 import jax
 import jax.numpy as jnp
@@ -123,7 +128,7 @@ def loosest(make, tolerances, reference):
     return next(each for each in tolerances if worst_error(make(each)(), reference) < WANTED)
 
 
-def main():
+def gains():
     # So that the time to compile is real, although each method is tried before it is timed.
     hy.llvm_state.set_diskcache_enabled(False)
     our_first_call = timed(ours())[1]
@@ -143,6 +148,7 @@ def main():
         "adaptivectl, defaults": ours(),
         f"adaptivectl, rtol {matched:g}": ours(rtol=matched),
         "adaptivectl, reverse mode": ours(mode="reverse"),
+        "adaptivectl, reverse mode in diffrax": ours(engine="diffrax"),
         "heyoka, variational batch, tol 1e-06": with_heyoka(1e-6, width),
         f"heyoka, variational batch, tol {taylor:g}": with_heyoka(taylor, width),
         "grad(vmap(diffeqsolve)), rtol 1e-06": with_diffrax(1e-6),
@@ -168,5 +174,112 @@ def main():
     )
 
 
+SWINGS, SWING_TIME = np.random.default_rng(0).uniform(-1, 1, (256, 2)), 10.0
+# The width and the number of hidden layers.
+NETWORKS = ((25, 1), (20, 2), (68, 2))
+
+
+def swing(x, u, sin):
+    """The pendulum's rates, and that of the cost."""
+    return [x[1], u - sin(x[0]) - 0.3 * x[1], x[0] ** 2 + x[1] ** 2 + 0.1 * u**2]
+
+
+class Pendulum(ac.Plant):
+    state_names, input_names = ("angle", "rate"), ("u",)
+
+    def dynamics(self, t, x, u):
+        return jnp.stack(swing(x, u[0], jnp.sin)[:2])
+
+
+class Neural(ac.Controller):
+    network: eqx.nn.MLP
+
+    def law(self, t, x, state, r):
+        return self.network(x)
+
+
+def weights_of(network):
+    return jax.tree.leaves(eqx.filter(network, eqx.is_array))
+
+
+def flat(arrays):
+    return np.concatenate([np.ravel(array) for array in arrays])[None]
+
+
+def network_by_us(network, rtol):
+    loop, cost = ac.ClosedLoop(Pendulum(), Neural(network)), ac.metrics.ise("x")
+    options = {"cost": cost + 0.1 * ac.metrics.ise("u"), "wrt": "controller", "threads": 1}
+    return lambda: flat(ac.gradient(loop, SWINGS, t1=SWING_TIME, rtol=rtol, **options)[1].values())
+
+
+@eqx.filter_jit
+@eqx.filter_grad
+def _swing_slopes(network, tolerance):
+    term = diffrax.ODETerm(lambda t, y, _: jnp.stack(swing(y, network(y[:2])[0], jnp.sin)))
+    control = diffrax.PIDController(tolerance, tolerance / 100)
+
+    def cost(y0):
+        return diffrax.diffeqsolve(
+            term, diffrax.Tsit5(), 0.0, SWING_TIME, None, y0, stepsize_controller=control
+        ).ys[0, -1]
+
+    return jax.vmap(cost)(np.pad(SWINGS, ((0, 0), (0, 1)))).mean()
+
+
+def network_by_diffrax(network, tolerance):
+    return lambda: flat(weights_of(_swing_slopes(network, np.array(tolerance))))
+
+
+def network_by_casadi(network, tolerance):
+    values = flat(weights_of(network))[0]
+    x, p = casadi.MX.sym("x", 2), casadi.MX.sym("p", values.size)
+    parts = casadi.vertsplit(p, np.cumsum([0, *(w.size for w in weights_of(network))]).tolist())
+    u = x
+    for depth, (matrix, bias) in enumerate(zip(parts[::2], parts[1::2], strict=True)):
+        u = casadi.tanh(u) if depth else u
+        u = casadi.reshape(matrix, u.shape[0], -1).T @ u + bias
+    *rates, running = swing(x, u, casadi.sin)
+    problem = {"x": x, "p": p, "ode": casadi.vertcat(*rates), "quad": running}
+    options = {"reltol": tolerance, "abstol": tolerance / 100, "quad_err_con": True}
+    cost = casadi.integrator("swing", "cvodes", problem, 0, SWING_TIME, options)(x0=x, p=p)["qf"]
+    slope = casadi.Function("slope", [x, p], [casadi.gradient(cost, p)]).map(len(SWINGS))
+    return lambda: np.array(slope(SWINGS.T, values)).mean(1)[None]
+
+
+def network_rows(width, depth):
+    network = eqx.nn.MLP(2, 1, width, depth, jnp.tanh, key=jax.random.key(0))
+    makers = {"adaptivectl": network_by_us, "grad(vmap(diffeqsolve))": network_by_diffrax}
+    makers = {name: functools.partial(make, network) for name, make in makers.items()}
+    first_calls = {name: timed(make(1e-6))[1] for name, make in makers.items()}
+    reference = network_by_diffrax(network, 1e-11)()
+    methods = {
+        (name, tolerance): make(tolerance)
+        for name, make in makers.items()
+        for tolerance in (1e-6, loosest(make, (1e-2, 1e-3, 1e-4, 1e-5, 1e-6), reference))
+    }
+    if reference.size < 1000:  # beyond that it takes minutes
+        methods["CasADi, CVODES adjoint", 1e-6] = network_by_casadi(network, 1e-6)
+    timings = race(methods, rounds=7, budget=1.0)
+    return [
+        (
+            reference.size,
+            f"{name}, rtol {tolerance:g}",
+            f"{1e3 * timing.best:.1f}",
+            f"{timing.best / timings['adaptivectl', 1e-6].best:.2f}",
+            f"{worst_error(timing.result, reference):.1e}",
+            f"{first_calls.get(name, timing.first):.1f}",
+        )
+        for (name, tolerance), timing in timings.items()
+    ]
+
+
+def networks():
+    print_table(
+        ("Weights", "Method", "Time (ms)", "Against ours", "Error", "First call (s)"),
+        [row for shape in NETWORKS for row in network_rows(*shape)],
+    )
+
+
 if __name__ == "__main__":
-    main()
+    for part in sys.argv[1:] or ("gains", "networks"):
+        {"gains": gains, "networks": networks}[part]()

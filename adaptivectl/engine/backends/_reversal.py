@@ -16,7 +16,8 @@ from jaxtyping import PyTree
 from ..._errors import InputError
 from ...compiler import Lockstep, Program, Unsupported
 from .._supervision import Accuracy
-from ..derivatives._adjoint import Course, Homeward, Numbers, Outward, Reversible, Trail
+from ..adjoint._course import Course, Numbers, Reversible, Trail
+from ..adjoint._passes import Homeward, Outward
 from ._backends import Work, finish
 from ._batch import MOST_STATES_UNROLLED, Execution, Problem, Progress
 from ._xla_lockstep import XlaLockstep

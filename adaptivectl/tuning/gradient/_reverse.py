@@ -14,6 +14,7 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from ..._errors import InputError
+from ...compiler import in_rings
 from ...engine import (
     Accuracy,
     Progress,
@@ -31,15 +32,22 @@ _ROWS_PER_GPU_CALL = 256
 
 def obstacle_to_lanes(sweep: Sweep) -> str | None:
     """What keeps reverse mode out of lanes, if anything does."""
-    trial, solver, execution = sweep.trial, sweep.accuracy.solver, sweep.execution
+    solver, execution = sweep.accuracy.solver, sweep.execution
     if execution.engine == "diffrax":
         return "engine='diffrax'"
     if execution.device != "cpu":
         return "a GPU"
     if solver is not None and not isinstance(solver, diffrax.AbstractERK):
         return "an implicit solver"
+    return _obstacle_in(sweep.trial)
+
+
+@eqx.filter_jit  # so that a model is read once
+def _obstacle_in(trial: Trial) -> str | None:
     if trial.has_guards:
-        return "a loop with switches or resets"
+        return "switches or resets"
+    if any(in_rings(jax.eval_shape(trial.initial)[1])):
+        return "a dead time"
     if needs_hindsight(trial):
         return "a step metric"
     return None
@@ -53,7 +61,8 @@ class _Sharing(Trial, Reversible):
     @classmethod
     def of(cls, trial: Trial, common: int) -> Self:
         fields = {field.name: getattr(trial, field.name) for field in dataclasses.fields(trial)}
-        return cls(**fields | {"columns": trial.columns[common:]}, common=trial.columns[:common])
+        fields["columns"] = trial.columns[common:]
+        return cls(**fields, common=trial.columns[:common])
 
     def bind(self, row: Any) -> Self:
         loop = self.loop

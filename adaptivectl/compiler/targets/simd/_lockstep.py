@@ -6,7 +6,7 @@ A step must leave a row that is done as it is, since no lane is refilled.
 """
 
 import ctypes
-from collections.abc import Callable
+import threading
 from string import Template
 from typing import Any
 
@@ -100,7 +100,7 @@ class Lockstep(Kernel):
     """
 
     def __init__(self, program: Program, shape: Shape | None = None) -> None:
-        self._wanted = shape
+        self._wanted, self._own = shape, threading.local()
         self._entry_cells = sum(leaf.size for leaf in jax.tree.leaves(program.result_shapes[0]))
         super().__init__(program, host())
         self._cell = np.dtype(f"u{self.shape.cell_bytes}")
@@ -137,36 +137,36 @@ class Lockstep(Kernel):
         return code
 
     def _call(self, name: str, shared: np.ndarray, state: np.ndarray, *tape: Any) -> np.ndarray:
-        """Runs a function on a copy of `state`, and gives the whole block."""
-        lanes, cells = self.shape.lanes, self._results_at + self.result_cells
-        size = (cells + self._scratch_cells) * lanes * self._cell.itemsize
-        memory = np.zeros(size + _ALIGNMENT, np.uint8)
-        skipped = -(address := memory.ctypes.data) % _ALIGNMENT
-        block = memory[skipped:][:size].view(self._cell).reshape(-1, lanes)[:cells]
-        block[: len(state), : state.shape[1]] = state
-        block[: len(state), state.shape[1] :] = state[:, :1]
+        """Runs a function on a copy of `state`. Gives the results of `close`, or else the state."""
+        cells, rows = self._results_at + self.result_cells, state.shape[1]
+        if not hasattr(self._own, "block"):
+            size = (cells + self._scratch_cells) * self.lanes * self._cell.itemsize
+            memory = np.zeros(size + _ALIGNMENT, np.uint8)
+            memory = memory[-memory.ctypes.data % _ALIGNMENT :][:size]
+            self._own.block = memory.view(self._cell).reshape(-1, self.lanes)[:cells]
+        block = self._own.block
+        block[: len(state), :rows], block[: len(state), rows:] = state, state[:, :1]
         places = [array.ctypes.data for array in tape] or [None, None]
-        address += skipped
-        function: Callable[..., None] = self._functions[name]
-        function(shared.ctypes.data, address, address + block.nbytes, state.shape[1], *places)
-        return block[:, : state.shape[1]]
+        address = block.ctypes.data
+        self._functions[name](shared.ctypes.data, address, address + block.nbytes, rows, *places)
+        return np.split(block, [self._results_at])[name == "close"][:, :rows].copy()
 
     def open(self, shared: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """The state at the start, for up to `lanes` rows."""
         state = np.ones((_driver.FIRST_FREE_CELL + rows.shape[1], len(rows)), self._cell)
         state[_driver.FIRST_FREE_CELL :] = to_cells(np.asarray(rows.T, self.row_type), self._cell)
-        return self._call("open", shared, state)[: self._results_at]
+        return self._call("open", shared, state)
 
     def record(self, shared: np.ndarray, state: np.ndarray, most: int) -> tuple[Any, Any, bool]:
         """The state after up to `most` steps, their tape, and whether all rows are done."""
         tape, length = np.empty((most, self.entry_bytes), np.uint8), np.array(most, np.int64)
-        state = self._call("record", shared, state, tape, length)[: self._results_at]
+        state = self._call("record", shared, state, tape, length)
         return state, tape[:length], bool((state[_driver.DONE_CELL] & 1).all())
 
     def replay(self, shared: np.ndarray, state: np.ndarray, tape: np.ndarray) -> np.ndarray:
         length = np.array(len(tape), np.int64)
-        return self._call("replay", shared, state, tape, length)[: self._results_at]
+        return self._call("replay", shared, state, tape, length)
 
     def close(self, shared: np.ndarray, state: np.ndarray) -> PyTree:
         """The results that follow the entry, each with the row axis first."""
-        return self.decoded(self._call("close", shared, state)[self._results_at :].T)[1]
+        return self.decoded(self._call("close", shared, state).T)[1]

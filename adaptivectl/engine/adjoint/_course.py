@@ -1,11 +1,10 @@
-"""Reverse mode in lanes: a pass out that records each step, and a pass back through the record.
+"""A run whose steps suit its derivatives, and the map from each step's start to its end.
 
-The pass back is the transpose of what forward sensitivities compute, on steps that one tangent in
-a random direction has held to the tolerances. See `_guard.py` for why they need that.
+One tangent in a random direction holds the steps to the tolerances. `derivatives/_guard.py` says
+why they need that.
 """
 
 import abc
-import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -14,7 +13,6 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.flatten_util import ravel_pytree
 from jax.interpreters.partial_eval import dce_jaxpr
 from jaxtyping import Array, PyTree
 
@@ -23,8 +21,8 @@ from .._gauge import Gauge
 from .._lanes import Lanes
 from .._leg import Leg, Point, first_point
 from .._supervision import Watch
-from .._system import System, choose, frozen, lesser
-from ._guard import random_direction
+from .._system import System, frozen, lesser
+from ..derivatives._guard import random_direction
 
 
 class Numbers(NamedTuple):
@@ -35,7 +33,7 @@ class Numbers(NamedTuple):
 
 
 class Reversible(System):
-    """A system whose `bind` takes `Numbers`. It has no guards."""
+    """A system whose `bind` takes `Numbers`. It has no guards and no ring buffers."""
 
     @abc.abstractmethod
     def costs(self, report: PyTree) -> Array:
@@ -76,7 +74,7 @@ class Course(Lanes):
 
     def first_place(self, row: Any) -> list[Array]:
         system = self._bound(row)
-        return _place(jnp.zeros_like(system.t1), first_point(system)[0])
+        return place_of(jnp.zeros_like(system.t1), first_point(system)[0])
 
     def next_place(self, row: Any, step: Array, t: Array, point: Point) -> list[Array]:
         """Where a step that is known to pass leads."""
@@ -84,10 +82,10 @@ class Course(Lanes):
         leg = self._leg(row, t, point)
         field, t_next = subroutine(leg.field), lesser(t + step, leg.end)
         attempt = self.method.attempt(field, t, t_next - t, point.y, field(t, point.y))
-        return _place(t_next, leg.conclude(self.accuracy, point, t, t_next, attempt))
+        return place_of(t_next, leg.conclude(self.accuracy, point, t, t_next, attempt))
 
 
-def _place(t: Array, point: Point) -> list[Array]:
+def place_of(t: Array, point: Point) -> list[Array]:
     """The arrays through which a derivative can pass from one step to the next."""
     return jax.tree.leaves((t, point.y, point.memory, point.tally))
 
@@ -106,7 +104,7 @@ class Trail:
             return system.t1, first_point(system)[0]
 
         t, point = eqx.filter_eval_shape(blank, course, row)
-        self._shapes = _place(t, point)
+        self._shapes = place_of(t, point)
         structure = jax.tree.structure((0, 0, *point[1:3]))
 
         def at(place: list[Array]) -> tuple[Array, Point]:
@@ -146,86 +144,3 @@ class Trail:
 
     def costs(self, course: Course, row: Numbers, part: list[Array]) -> Array:
         return self._run(self._costs, [True], part, course, row)[0]
-
-
-class _Entry(NamedTuple):
-    """A step on the tape. Its `length` is zero if it was not taken."""
-
-    length: Array
-    part: list[Array]
-
-
-class _Pass(eqx.Module):
-    course: Course
-    common: tuple[Array, ...]
-    trail: Trail = eqx.field(static=True)
-
-    def no_entry(self) -> _Entry:
-        return _Entry(jnp.zeros_like(self.course.system.t1), self.trail.blank())
-
-
-class Outward(_Pass):
-    """Integrates. Its result has the report, and each cost's derivative by the last place."""
-
-    def start(self, row: Array) -> Any:
-        return self.no_entry(), self.course.start(Numbers(self.common, row))  # type: ignore[arg-type]
-
-    def step(self, row: Array, state: Any) -> Any:
-        numbers: Any = Numbers(self.common, row)
-        old, going = state[1], ~self.done(row, state)
-        new = choose(going, self.course.step(numbers, old), old)
-        t, point, _ = old.position
-        at_once = self.course._leg(numbers, t, point).end <= t
-        taken = going & ((new.position.t != t) | at_once)
-        return _Entry(jnp.where(taken, old.watch.length, 0), self.trail.part(_place(t, point))), new
-
-    def done(self, row: Array, state: Any) -> Array:
-        return self.course.done(Numbers(self.common, row), state[1])  # type: ignore[arg-type]
-
-    def result(self, row: Array, state: Any) -> Any:
-        (entry, lane), numbers = state, Numbers(self.common, row)
-        part, unravel = ravel_pytree(self.trail.part(_place(*lane.position[:2])))
-        costs, pull = jax.vjp(lambda v: self.trail.costs(self.course, numbers, unravel(v)), part)
-        seeds = [pull(sparse(unit))[0] for unit in np.eye(costs.size, dtype=costs.dtype)]
-        return entry, (self.course.report(numbers, *lane.position, lane.watch), jnp.stack(seeds))
-
-
-class Homeward(_Pass):
-    """Carries one cost's derivative back to the start. Its row is a run's own, and then that.
-
-    The derivatives by the run's numbers are only summed, and take no part in a step's stages.
-    """
-
-    def _pull(self, function: Callable[..., Any], row: Array, *rest: Any) -> Any:
-        """The transpose of `function(numbers, *rest)`, for the numbers that are chosen."""
-        own = row[: row.size - self.trail.size]
-
-        def of_chosen(chosen: Numbers, *rest: Any) -> Any:
-            whole = own.at[np.array(self.course.chosen, int)].set(chosen.own)
-            return function(chosen._replace(own=whole), *rest)
-
-        return jax.vjp(of_chosen, self._chosen(own), *rest)[1]
-
-    def _chosen(self, row: Array) -> Numbers:
-        return Numbers(self.common, row[np.array(self.course.chosen, int)])
-
-    def start(self, row: Array) -> Any:
-        flat, unravel = ravel_pytree(self.trail.blank())
-        sums = jax.tree.map(jnp.zeros_like, self._chosen(row))
-        return self.no_entry(), (sums, unravel(row[row.size - flat.size :]))
-
-    def step(self, row: Array, state: Any) -> Any:
-        entry, (sums, later) = state[0], jax.tree.map(as_derivative, state[1])
-        step = functools.partial(self.trail.step, self.course, entry.length)
-        more, earlier = self._pull(step, row, entry.part)(later)
-        return entry, choose(
-            entry.length > 0, (jax.tree.map(jnp.add, sums, more), earlier), state[1]
-        )
-
-    def done(self, row: Array, state: Any) -> Array:
-        return jnp.bool_(False)
-
-    def result(self, row: Array, state: Any) -> Any:
-        entry, (sums, first) = state[0], jax.tree.map(as_derivative, state[1])
-        (more,) = self._pull(lambda row: self.trail.part(self.course.first_place(row)), row)(first)
-        return entry, ravel_pytree(jax.tree.map(jnp.add, sums, more))[0]
