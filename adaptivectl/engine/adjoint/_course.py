@@ -64,6 +64,10 @@ class Course(Lanes):
     def _too_stiff(self, lane: Any) -> Array:
         return jnp.bool_(False)
 
+    def is_at_break(self, row: Any, t: Array, point: Point) -> Array:
+        """Whether the next step has no length, and so passes although time stands still."""
+        return self._leg(row, t, point).end <= t
+
     def report(self, row: Any, t: Array, point: Point, rate: Array, watch: Watch) -> PyTree:
         leg = self._leg(row, t, point)
         return leg.system.report(leg.ending(self.accuracy, t, point, rate, watch))

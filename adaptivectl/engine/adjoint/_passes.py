@@ -46,21 +46,20 @@ class Outward(_Pass):
         old, going = state[1], ~self.done(row, state)
         new = choose(going, self.course.step(numbers, old), old)
         t, point, _ = old.position
-        at_once = self.course._leg(numbers, t, point).end <= t
-        taken = going & ((new.position.t != t) | at_once)
-        return _Entry(
-            jnp.where(taken, old.watch.length, 0), self.trail.part(place_of(t, point))
-        ), new
+        taken = going & ((new.position.t != t) | self.course.is_at_break(numbers, t, point))
+        length = jnp.where(taken, old.watch.length, 0)
+        return _Entry(length, self.trail.part(place_of(t, point))), new
 
     def done(self, row: Array, state: Any) -> Array:
         return self.course.done(Numbers(self.common, row), state[1])  # type: ignore[arg-type]
 
     def result(self, row: Array, state: Any) -> Any:
         (entry, lane), numbers = state, Numbers(self.common, row)
-        part, unravel = ravel_pytree(self.trail.part(place_of(*lane.position[:2])))
+        t, point, rate = lane.position
+        part, unravel = ravel_pytree(self.trail.part(place_of(t, point)))
         costs, pull = jax.vjp(lambda v: self.trail.costs(self.course, numbers, unravel(v)), part)
         seeds = [pull(sparse(unit))[0] for unit in np.eye(costs.size, dtype=costs.dtype)]
-        return entry, (self.course.report(numbers, *lane.position, lane.watch), jnp.stack(seeds))
+        return entry, (self.course.report(numbers, t, point, rate, lane.watch), jnp.stack(seeds))
 
 
 class Homeward(_Pass):
@@ -91,9 +90,8 @@ class Homeward(_Pass):
         entry, (sums, later) = state[0], jax.tree.map(as_derivative, state[1])
         step = functools.partial(self.trail.step, self.course, entry.length)
         more, earlier = self._pull(step, row, entry.part)(later)
-        return entry, choose(
-            entry.length > 0, (jax.tree.map(jnp.add, sums, more), earlier), state[1]
-        )
+        passed = jax.tree.map(jnp.add, sums, more), earlier
+        return entry, choose(entry.length > 0, passed, state[1])
 
     def done(self, row: Array, state: Any) -> Array:
         return jnp.bool_(False)

@@ -145,7 +145,8 @@ class _Trip:
 
     def take(self, rows: np.ndarray) -> tuple[PyTree, np.ndarray]:
         first = state = self._out.open(self._going, rows)
-        pieces, count, done = [], 0, False
+        pieces: list[Any] = []
+        count, done = 0, False
         while not done:
             state, piece, done = self._record(state)
             count += 1

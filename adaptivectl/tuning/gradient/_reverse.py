@@ -80,12 +80,12 @@ def in_lanes(
     """Reports and derivatives. The parameters that the plan's starts do not vary are shared."""
     system = _Sharing.of(sweep.trial, len(sweep.plan.over))
     shapes, shared = [c.shape for c in system.common], sum(c.size for c in system.common)
-    chosen = tuple(position - shared for position in wrt if position >= shared)
+    chosen = tuple(sorted(position - shared for position in wrt if position >= shared))
     columns = sweep.plan.width - shared
     reversal = Reversal(system, shapes, columns, chosen, sweep.accuracy, sweep.execution)
     table = rows(0, count)
     report, slopes = reversal.run(table, progress)
-    slopes = slopes[..., np.isin([*range(shared), *(shared + k for k in chosen)], wrt)]
+    slopes = slopes[..., np.searchsorted(np.r_[:shared, shared + np.array(chosen, int)], wrt)]
     by_name = dict(zip(sorted(system.metrics), slopes.swapaxes(0, 1), strict=True))
     results = report, {"metrics": by_name}
 
