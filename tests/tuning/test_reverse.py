@@ -88,7 +88,7 @@ def neural(width, depth):
 
 
 def test_a_network_runs_in_lanes_and_matches_a_central_difference(no_diffrax):
-    loop, starts = neural(8, 1), np.random.default_rng(0).uniform(-1, 1, (30, 2))
+    loop, starts = neural(20, 2), np.random.default_rng(0).uniform(-1, 1, (30, 2))
     _, grads = ac.gradient(loop, starts, t1=5, cost=ISE, wrt="controller")
     way = {path: np.random.default_rng(1).normal(size=g.shape) for path, g in grads.items()}
 
@@ -188,3 +188,38 @@ def test_insisting_on_lanes_names_what_they_cannot_take(change, cost, obstacle):
     loop = ac.ClosedLoop(SecondOrder(), FEEDBACK).with_parameters(change)
     with pytest.raises(ac.InputError, match=obstacle):
         ac.gradient(loop, [1, 0], t1=1, cost=cost, wrt="plant", mode="reverse", engine="native")
+
+
+@pytest.mark.thorough
+def test_a_model_that_the_compiler_refuses_goes_through_diffrax():
+    @jax.custom_jvp
+    def outside(x):
+        return jax.pure_callback(np.sin, jax.ShapeDtypeStruct(x.shape, x.dtype), x)
+
+    outside.defjvps(lambda tangent, _, x: jnp.cos(x) * tangent)
+
+    class Calls(ac.Plant):
+        pole: float = 1.0
+        state_names, input_names = ("x",), ()
+
+        def dynamics(self, t, x, u):
+            return -self.pole * outside(x)
+
+    loop, cost = ac.ClosedLoop(Calls()), ac.metrics.final("x")
+    value, grads = ac.gradient(loop, [1], t1=1, cost=cost, wrt="plant", mode="reverse")
+    assert grads["plant.pole"] == pytest.approx(-np.sin(value), rel=1e-5)
+
+
+@pytest.mark.thorough
+def test_a_start_of_many_states(no_diffrax):
+    class Many(ac.Plant):
+        poles: jax.Array
+        state_names, input_names = tuple(f"x{k}" for k in range(600)), ()
+
+        def dynamics(self, t, x, u):
+            return -self.poles * x
+
+    poles, start = np.linspace(1, 5, 600), np.cos(np.arange(600)) + 2
+    loop = ac.ClosedLoop(Many(jnp.asarray(poles)))
+    _, grads = ac.gradient(loop, start, t1=20, cost=ISE, wrt="plant")
+    np.testing.assert_allclose(grads["plant.poles"], -(start**2) / (2 * poles**2), rtol=1e-5)

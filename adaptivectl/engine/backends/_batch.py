@@ -46,7 +46,7 @@ _JACOBIAN_CELLS_AT_ONCE = 2**24
 _XLA_SIZES = {"cpu": (64, 2048), "gpu": (2**15, BLOCK_ROWS)}
 _DIFFRAX_ROWS = {"cpu": 256, "gpu": 2**12}
 # On a CPU, XLA runs a longer state than this faster by itself, at this many rows a call.
-_LONGEST_IN_XLA_LANES, _SINGLE_LANE_ROWS = 128, 256
+LONGEST_IN_XLA_LANES, _SINGLE_LANE_ROWS = 128, 256
 # With more, a single lane in XLA is as fast as native code, and compiles many times sooner.
 MOST_STATES_UNROLLED = 500
 
@@ -162,7 +162,7 @@ def _compile(
                 if engine == "native":
                     raise InputError(f"engine is 'native', but {why}. Use 'lanes'.") from None
         devices = execution.devices(why)
-        if device == "cpu" and states + held > _LONGEST_IN_XLA_LANES:
+        if device == "cpu" and states + held > LONGEST_IN_XLA_LANES:
             return Xla(single_lane, lanes, row, _SINGLE_LANE_ROWS, devices), "xla", why
         width, capacity = _XLA_SIZES[device]
         program = functools.partial(refilled_lanes, width)

@@ -19,13 +19,13 @@ from .._supervision import Accuracy
 from ..adjoint._course import Course, Numbers, Reversible, Trail
 from ..adjoint._passes import Homeward, Outward
 from ._backends import Work, finish
-from ._batch import MOST_STATES_UNROLLED, Execution, Problem, Progress
+from ._batch import LONGEST_IN_XLA_LANES, MOST_STATES_UNROLLED, Execution, Problem, Progress
 from ._xla_lockstep import XlaLockstep
 
 # For each thread. A longer run is recorded again in parts, from states that are kept on the way.
 TAPE_BYTES = 2**26
 # A tape comes in pieces, between which Ctrl-C is heard.
-_STEPS_IN_PIECE = 256
+_STEPS_IN_PIECE, _FEWEST_PIECES = 256, 16
 # With more, XLA's matrix products are as fast as native code, and compile many times sooner.
 _MOST_NUMBERS_UNROLLED = 1500
 _XLA_LANES = (1, 4, 32)
@@ -36,38 +36,37 @@ type _Pair = tuple[Any, Any]
 @functools.lru_cache(maxsize=16)
 def _compile(
     problem: Problem, shapes: Numbers, chosen: tuple[int, ...], execution: Execution
-) -> tuple[Callable[[int], _Pair], str]:
-    """A function from a number of rows to the two passes' code for it, and the path's name."""
-    lanes = problem.lanes((), implicit=False)
+) -> Callable[[int], _Pair] | None:
+    """A function from a number of like rows to the code of the two passes for them."""
+    lanes, engine = problem.lanes((), implicit=False), execution.engine
     course = Course(lanes.system, lanes.accuracy, (), False, chosen=chosen)  # type: ignore[arg-type]
     precision = functools.partial(jax.enable_x64, execution.precision == "float64")
     with precision():
-        trail, row = Trail(course, shapes), shapes.own
+        trail, row, (states, held) = Trail(course, shapes), shapes.own, course.sizes
         common = tuple(np.zeros(shape.shape, shape.dtype) for shape in shapes.common)
         out, back = Outward(course, common, trail), Homeward(course, common, trail)
-        longer = jax.ShapeDtypeStruct((row.size + trail.size,), row.dtype)
-        engine, numbers = execution.engine, sum(array.size for array in common)
-        large = numbers > _MOST_NUMBERS_UNROLLED or course.sizes[0] > MOST_STATES_UNROLLED
-        if engine == "native" or (engine == "lanes" and not large):
+        numbers = sum(array.size for array in common)
+        small = numbers <= _MOST_NUMBERS_UNROLLED and states <= MOST_STATES_UNROLLED
+        if engine == "native" or (engine == "lanes" and small):
+            longer = jax.ShapeDtypeStruct((row.size + trail.size,), row.dtype)
+            program = functools.partial(Program, only_if_faster=engine == "lanes")
             try:
-                programs = [
-                    Program(*each, only_if_faster=engine == "lanes")
-                    for each in ((out, row), (back, longer))
-                ]
-                pair = Lockstep.pair(*programs)
-                return lambda _: pair, "native"
+                pair = Lockstep.pair(program(out, row), program(back, longer))
             except Unsupported as obstacle:
-                if engine == "native":
-                    raise InputError(
-                        f"engine is 'native', but the compiler cannot take {obstacle}. Use 'lanes'."
-                    ) from None
+                if engine == "lanes":
+                    return None
+                raise InputError(
+                    f"engine is 'native', but the compiler cannot take {obstacle}. Use 'lanes'."
+                ) from None
+            return lambda _: pair
 
     @functools.cache
     def in_xla(width: int) -> _Pair:
         mapped = dataclasses.replace(out, course=dataclasses.replace(course, axis=XlaLockstep.AXIS))
         return XlaLockstep(mapped, width, precision), XlaLockstep(back, width, precision)
 
-    return lambda rows: in_xla(max(n for n in _XLA_LANES if n <= 2 * rows)), "xla"
+    widths = _XLA_LANES if states + held <= LONGEST_IN_XLA_LANES else (1,)
+    return lambda rows: in_xla(max(width for width in widths if width <= 2 * rows))
 
 
 class Reversal:
@@ -76,7 +75,7 @@ class Reversal:
     A row begins with the arrays of shapes `common`. Neighbours that agree in those are run side by
     side. Derivatives are by those numbers, and then by the `chosen` of the row's other `columns`.
 
-    **Attributes:** `path`, "native" or "xla".
+    **Attributes:** `is_refused`, true if the compiler cannot take the system, so it cannot run.
     """
 
     def __init__(
@@ -93,7 +92,8 @@ class Reversal:
         like = functools.partial(jax.ShapeDtypeStruct, dtype=np.dtype(execution.precision))
         shapes: Any = Numbers(tuple(map(like, common)), like((columns,)))  # type: ignore[arg-type]
         anywhere = dataclasses.replace(execution, threads=None)
-        self._code, self.path = _compile(problem, shapes, chosen, anywhere)
+        self._code: Any = _compile(problem, shapes, chosen, anywhere)
+        self.is_refused = self._code is None
         self._arrays, self._common, self._execution = problem.arrays, common, execution
 
     def run(self, rows: np.ndarray, progress: Progress | None = None) -> tuple[PyTree, np.ndarray]:
@@ -140,7 +140,7 @@ class _Trip:
         (self._out, self._back), (self._going, self._coming) = code, shared
         self._stopped = stopped
         fitting = max(TAPE_BYTES // self._out.entry_bytes, 1)
-        self._steps = min(_STEPS_IN_PIECE, fitting)
+        self._steps = min(_STEPS_IN_PIECE, math.ceil(fitting / _FEWEST_PIECES))
         self._most_pieces = fitting // self._steps
 
     def take(self, rows: np.ndarray) -> tuple[PyTree, np.ndarray]:

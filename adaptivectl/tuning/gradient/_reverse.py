@@ -83,6 +83,8 @@ def in_lanes(
     chosen = tuple(sorted(position - shared for position in wrt if position >= shared))
     columns = sweep.plan.width - shared
     reversal = Reversal(system, shapes, columns, chosen, sweep.accuracy, sweep.execution)
+    if reversal.is_refused:
+        return in_diffrax(sweep, wrt, count, rows, progress)
     table = rows(0, count)
     report, slopes = reversal.run(table, progress)
     slopes = slopes[..., np.searchsorted(np.r_[:shared, shared + np.array(chosen, int)], wrt)]
