@@ -148,7 +148,6 @@ def gains():
         "adaptivectl, defaults": ours(),
         f"adaptivectl, rtol {matched:g}": ours(rtol=matched),
         "adaptivectl, reverse mode": ours(mode="reverse"),
-        "adaptivectl, reverse mode in diffrax": ours(engine="diffrax"),
         "heyoka, variational batch, tol 1e-06": with_heyoka(1e-6, width),
         f"heyoka, variational batch, tol {taylor:g}": with_heyoka(taylor, width),
         "grad(vmap(diffeqsolve)), rtol 1e-06": with_diffrax(1e-6),
