@@ -41,7 +41,7 @@ from adaptivectl.compiler import Program, gpus
 from adaptivectl.compiler.targets._machine import GPU, object_code
 from adaptivectl.compiler.targets._schedule import effort
 from adaptivectl.compiler.targets.ptx._code import Code
-from adaptivectl.engine.backends._batch import _Problem
+from adaptivectl.engine.backends._batch import Problem
 from adaptivectl.runs._plan import Plan
 from adaptivectl.runs._sweep import Sweep
 
@@ -199,7 +199,7 @@ def assembled(row, precision):
     plan = Plan(case.loop, starts_of(row, case, 1), over)
     metrics = {} if task == "map" else {"effort": EFFORT}
     sweep = Sweep(plan, case.t1, metrics, {"escape": case.escape})
-    lanes = _Problem(sweep.trial, sweep.accuracy, precision).lanes((0,) * differentiated, False)
+    lanes = Problem(sweep.trial, sweep.accuracy, precision).lanes((0,) * differentiated, False)
     with jax.enable_x64(precision == "float64"):
         program = Program(lanes, jax.ShapeDtypeStruct((plan.width,), precision))
     code = Code(program)

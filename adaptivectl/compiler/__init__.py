@@ -12,3 +12,4 @@ from .targets.ptx._cuda import JOBS_AT_ONCE, Gpu, gpus
 from .targets.ptx._kernel import Counting, GpuJob, GpuKernel, disagreement
 from .targets.ptx._rows import Formula, Recipe
 from .targets.simd._kernel import Kernel
+from .targets.simd._lockstep import Lockstep

@@ -22,10 +22,12 @@ from ._system import (
     lesser,
     random_shares,
 )
+from .adjoint._course import Reversible
 from .backends._backends import Rows, full_precision
 from .backends._batch import Batch, Engine, Execution, Precision, Progress
 from .backends._halt import interruptibly
 from .backends._host import on_host
+from .backends._reversal import Reversal
 from .derivatives._switches import Watched
 from .derivatives._ties import postponed, timing_leaves
 from .events._dependence import is_affine

@@ -7,7 +7,7 @@ from ._closed_loop import ClosedLoop
 from ._controller import Action, Controller, Task
 from ._dynamics import Dynamics, State
 from ._hardware import Hardware
-from ._parameters import parameter, parameter_paths, parameter_sign
+from ._parameters import parameter, parameter_paths, parameter_sign, replaced
 from ._part import NonNegative, Part, Positive, Real, check_shape, describe
 from ._plant import Plant, state_scales
 from ._resets import Reset
@@ -15,7 +15,7 @@ from ._slopes import ROUNDING, Local, Slope, beside, in_batches
 from ._snapshot import Snapshot
 from ._trim import Trim
 from .judging._course import Trend
-from .judging._hindsight import TrialBatch, trial_report
+from .judging._hindsight import TrialBatch, needs_hindsight, trial_report
 from .judging._long_tables import with_fewer_stops
 from .judging._reason import Reason
 from .judging._trial import Column, Trial

@@ -233,7 +233,14 @@ class Lowering:
             for position, node in enumerate(routine.results)
         }
         self.graph.derivatives.update(received[n] for n in received if n in self.graph.derivatives)
-        return [each(lambda node: received.get(node, node), array) for array in results]
+        known = passed | received
+
+        def returned(node: Node) -> Node:
+            if node in known or node.level < Level.STEP:
+                return known.get(node, node)
+            return known[node.args[0]] * known[node.args[1]]
+
+        return [each(returned, array) for array in results]
 
     def _is_passed(self, node: Node) -> bool:
         return node.level == Level.STEP and node not in self.graph.rings
@@ -253,10 +260,24 @@ class Lowering:
         varying = dict.fromkeys(n for n in flat(results) if n.level == Level.STEP)
         if any(node in self.graph.rings or self.graph.signs.get(node) for node in varying):
             return jaxpr, formal, results, None
+        varying = _without_outer_products(varying)
         computed, read = needed(varying, Level.STEP)
         routine = Routine(tuple(n for n in read if n.level == Level.STEP), tuple(varying))
         # The jaxpr is kept so that its id stays its own.
         return jaxpr, formal, results, routine if len(computed) >= _SHORTEST_ROUTINE else None
+
+
+def _without_outer_products(results: dict[Node, None]) -> dict[Node, None]:
+    """A routine's results, with many products of a few factors left to its caller. So the
+    derivative by a matrix is summed over calls without being stored for each.
+    """
+    derivatives = (node for node in results if node in node.graph.derivatives)
+    products = {n for n in derivatives if n.op == "mul" and all(a.level == n.level for a in n.args)}
+    factors = dict.fromkeys(arg for node in results if node in products for arg in node.args)
+    if 2 * len(factors) >= len(products):
+        return results
+    rest = (node for node in results if node not in products)
+    return dict.fromkeys([*rest, *(node for node in factors if node.op != "input")])
 
 
 def _check_worth_unrolling(*factors: np.ndarray) -> None:

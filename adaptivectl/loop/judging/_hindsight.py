@@ -54,9 +54,13 @@ def _first_hindsight(metrics: Any, now: Any) -> dict[str, PyTree]:
     return {name: metric.hindsight(metric.start(now)) for name, metric in metrics.items()}
 
 
+def needs_hindsight(trial: Trial) -> bool:
+    return bool(jax.tree.leaves(_hindsight_shapes(trial)))
+
+
 def trial_report(trial: Trial, accuracy: Accuracy, **options: Any) -> dict[str, Any]:
     """The report of a bound trial, from `solve`. A first pass has no derivative, and needs none."""
-    if jax.tree.leaves(_hindsight_shapes(trial)):
+    if needs_hindsight(trial):
         first, fixed = frozen((_Repeatable.of(trial), accuracy))
         trial = _knowing(trial, solve(first, fixed, None).report["hindsight"])
     return solve(trial, accuracy, None, **options).report  # type: ignore[no-any-return]

@@ -257,6 +257,13 @@ declare void @llvm.aarch64.set.fpcr(i64)""",
 _MODES = {"x86_64": _X86_MODE, "aarch64": _ARM_MODE, "arm64": _ARM_MODE}
 
 
+def mode_switches(triple: str) -> dict[str, str]:
+    processor = triple.partition("-")[0]
+    if processor not in _MODES:
+        raise Unsupported(f"any model on a {processor} processor")
+    return _MODES[processor]
+
+
 def driver(
     triple: str,
     *,
@@ -267,11 +274,8 @@ def driver(
     results: int,
     ring_cells: int,
 ) -> str:
-    processor = triple.partition("-")[0]
-    if processor not in _MODES:
-        raise Unsupported(f"any model on a {processor} processor")
     return _DRIVER.substitute(
-        _MODES[processor],
+        mode_switches(triple),
         cell=cell,
         width=width,
         columns=columns,

@@ -32,14 +32,14 @@ _MOST_CELLS_OVERLAPPED = 200
 class Code:
     """A program as LLVM IR."""
 
-    def __init__(self, program: Program, target: Target) -> None:
+    def __init__(self, program: Program, target: Target, shape: Shape | None = None) -> None:
         held = dict.fromkeys([*program.columns, *program.first])
         cells = {node: cell for cell, node in enumerate(held, _driver.FIRST_FREE_CELL)}
         results_at, results = _driver.FIRST_FREE_CELL + len(held), len(program.results)
         graph = program.done_next.graph
         occupied = graph.input(np.dtype(f"u{program.cell_bytes}"), Level.STEP)
         steps = {cells[node]: value for node, value in program.following.items()}
-        self.shape = _shape(target, program, len(held))
+        self.shape = shape or _shape(target, program, len(held))
         ordered = len(graph.nodes) > _MOST_NODES_REORDERED
         block = cells | {occupied: _driver.ROW_CELL}
         module = Module(self.shape, program, block, ordered=ordered)
@@ -59,6 +59,7 @@ class Code:
             results=results,
             ring_cells=program.ring_cells,
         )
+        self.results_at, self.scratch_cells = results_at, module.scratch_cells
         self.work_cells = self.shape.lanes * (3 * (results_at + results) + module.scratch_cells)
 
 
@@ -84,7 +85,7 @@ class Kernel:
     def __init__(self, program: Program, target: Target | None = None) -> None:
         target = target or host()
         with any_failure_as_unsupported():
-            code = Code(program, target)
+            code = self._code(program, target)
             self._library = Library(cached_object_code(code.ir, target), target)
         self.shape, self.work_cells, self.row_type = code.shape, code.work_cells, program.row.dtype
         self.result_cells, self.result_shapes = len(program.results), program.result_shapes
@@ -95,12 +96,27 @@ class Kernel:
             "run", *[pointer] * 4, ctypes.c_int64, pointer, ctypes.c_int64, pointer
         )
 
+    def _code(self, program: Program, target: Target) -> Code:
+        return Code(program, target)
+
     def shared_cells(self, arrays: PyTree) -> np.ndarray:
         """Every value that the rows share, for these values of the iteration's arrays."""
         leaves = jax.tree.leaves(arrays)
         cells = self._filled(leaves + self._further_inputs(leaves))
         self._prepare(cells.ctypes.data)
         return cells
+
+    def decoded(self, results: np.ndarray) -> PyTree:
+        """The iteration's results, from a row of cells for each of its rows."""
+        shapes, tree = jax.tree.flatten(self.result_shapes)
+        leaves, offset = [], 0
+        for shape in shapes:
+            cells = results[:, offset : offset + shape.size]
+            bits = bool if shape.dtype == bool else f"u{shape.dtype.itemsize}"
+            values = cells.astype(bits).view(shape.dtype)
+            leaves.append(values.reshape(len(cells), *shape.shape))
+            offset += shape.size
+        return jax.tree.unflatten(tree, leaves)
 
     def job(self, arrays: PyTree, rows: np.ndarray, threads: int = 1) -> "Job":
         """The work of running `rows`, with the iteration's arrays as given."""
@@ -153,12 +169,4 @@ class Job:
 
     def results(self) -> PyTree:
         """The iteration's results, each with the row axis first."""
-        shapes, tree = jax.tree.flatten(self._kernel.result_shapes)
-        leaves, offset = [], 0
-        for shape in shapes:
-            cells = self._results[:, offset : offset + shape.size]
-            bits = bool if shape.dtype == bool else f"u{shape.dtype.itemsize}"
-            values = cells.astype(bits).view(shape.dtype)
-            leaves.append(values.reshape(len(cells), *shape.shape))
-            offset += shape.size
-        return jax.tree.unflatten(tree, leaves)
+        return self._kernel.decoded(self._results)
