@@ -48,7 +48,7 @@ def slow(name):
     return pytest.param(name, marks=pytest.mark.slow)
 
 
-@pytest.fixture(params=["native", slow("xla"), slow("diffrax")])
+@pytest.fixture(params=["native", pytest.param("xla", marks=pytest.mark.thorough), slow("diffrax")])
 def engine(request):
     return request.param
 

@@ -246,13 +246,9 @@ def _cut_short(path: Callable[[Any], Any], attempt: Attempt, by: Array, length: 
 
     def at(fraction: Array | float) -> tuple[Array, Array]:
         t, y = path(fraction)
-        if isinstance(fraction, float) and fraction in (0, 1):
-            slope = attempt.slopes[1]
-        else:
-            here = jnp.asarray(fraction, length.dtype)
-            slope = jax.jvp(attempt.dense, (here,), (jnp.ones_like(here),))[1]
         if isinstance(fraction, float) and fraction == 0:
             return t, y
+        slope = attempt.slope_at(fraction)
         return t - fraction * by, y - (fraction * by / length) * frozen(slope)
 
     return at

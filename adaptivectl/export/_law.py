@@ -131,11 +131,12 @@ class Law:
             raise InputError("loop is traced by JAX. Call this outside jit, vmap and grad.")
         self.references = 0
         if reference_from == "caller" and loop.reference is not None:
-            loop = with_field(loop, "reference", _without_noise(loop.reference))
-            self.references = jax.eval_shape(lambda: loop.reference(0.0)).size
-            self._moves = functools.cache(functools.partial(_moving_entries, loop.reference))
+            reference = _without_noise(loop.reference)
+            loop = with_field(loop, "reference", reference)
+            self.references = jax.eval_shape(lambda: reference(0.0)).size
+            self._moves = functools.cache(functools.partial(_moving_entries, reference))
         self.loop, self.real = loop, np.dtype(precision)
-        self.sample_time = float(loop.hardware.sample_time)
+        self.sample_time = np.asarray(loop.hardware.sample_time, float).item()
         self.parameters = self.rounded(loop.parameters)
 
     @property

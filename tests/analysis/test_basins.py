@@ -86,6 +86,7 @@ def test_nested_cycles_an_equilibrium_and_divergence():
     np.testing.assert_allclose(found["maximum"].sel(state="x1"), [0, 2, 4], atol=1e-3)
 
 
+@pytest.mark.thorough
 def test_cycles_that_fill_the_same_box_are_told_apart():
     def field(x):  # two unit oscillators that lock in phase or in opposition
         a, b = x[:2], x[2:]
@@ -99,6 +100,7 @@ def test_cycles_that_fill_the_same_box_are_told_apart():
     np.testing.assert_allclose(found["share"], 0.5, atol=0.1)
 
 
+@pytest.mark.thorough
 def test_forced_duffing_has_five_periodic_responses():
     """Thompson and Stewart's example: x'' + 0.08 x' + x^3 = 0.2 cos t."""
 

@@ -53,11 +53,13 @@ class Stage(ac.Plant):
 
 
 @pytest.mark.parametrize(("size", "rest"), [(1e-9, 0), (1e6, 1e5), (1e-3, 300)])
+@pytest.mark.slow
 def test_the_nearest_failure_is_found_at_any_size(size, rest):
     nearest = ac.nearest_failure(ac.ClosedLoop(Stage(size, rest), target=[rest]), t1=30)
     assert nearest.distance == pytest.approx(size, rel=1e-3, abs=0)
 
 
+@pytest.mark.thorough
 def test_a_declared_scale_is_a_distance_of_one():
     class Declared(Stage):
         scales = {"x": 1e-6}  # noqa: RUF012
@@ -66,6 +68,7 @@ def test_a_declared_scale_is_a_distance_of_one():
     assert nearest.distance == pytest.approx(3, rel=1e-3)
 
 
+@pytest.mark.thorough
 def test_kicks_that_the_model_rounds_away_are_no_failures():
     loop = autonomous(lambda x: (1 - jnp.exp(x)) * (1 - x**2 / 4))
     assert ac.nearest_failure(loop, t1=60).distance == pytest.approx(2, rel=1e-3)
@@ -119,6 +122,7 @@ def test_bad_kicks(chain, options, message):
         ac.nearest_failure(chain, t1=1, **options)
 
 
+@pytest.mark.slow
 def test_refined_chain_map_agrees_with_the_full_one(chain):
     axis = np.linspace(-3, 3, 400)
     grid = ac.Grid(x1=axis, x2=axis)

@@ -44,6 +44,7 @@ def only(found, kind, least_share=0.9):
 
 
 @pytest.mark.parametrize(("unit", "centre", "pace"), [(1, 0, 1), (1e-6, 0, 1e6), (1e6, 1e8, 1e-6)])
+@pytest.mark.slow
 def test_lorenz_has_one_chaotic_attractor_in_any_units(unit, centre, pace, tmp_path):
     found = lorenz(100 / pace, unit=unit, centre=centre, pace=pace)
     assert only(found, "chaotic", 1) / pace == pytest.approx(0.906, abs=0.01)

@@ -108,6 +108,7 @@ def test_a_range_with_no_boundary_gives_no_margin(between, bracket):
     assert "none found" in repr(found)
 
 
+@pytest.mark.slow
 def test_a_margin_is_saved_with_runs_that_can_be_replayed(tmp_path):
     starts = ac.Box(x1=(1, 2), samples=3)
     found = ac.margin(HELD, starts, t1=30, parameter="hardware.sample_time", between=(0.1, 5))
@@ -137,6 +138,7 @@ def test_bad_searches_are_refused(options, message):
         )
 
 
+@pytest.mark.thorough
 def test_over_gives_a_margin_for_each_value(tmp_path):
     # x' = (1 - b k) x is stable for k above 1 / b.
     loop = ac.ClosedLoop(ac.plants.StateSpace(a=1, b=1), ac.controllers.StateFeedback([[5]]))

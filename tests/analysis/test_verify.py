@@ -42,6 +42,7 @@ def test_a_second_order_loop_overshoots_as_the_formula_says(swings):
     assert "Not passed: overshoot" in repr(swings)
 
 
+@pytest.mark.slow
 def test_a_saved_report_is_summarised_drawn_and_replayed(swings, tmp_path):
     loaded = ac.load(ac.save(swings, tmp_path / "report.nc"))
     assert ac.summary(loaded).equals(swings.table)
@@ -110,6 +111,7 @@ sensitivity.metrics.end = { type = "final", signal = "x1" }
 """
 
 
+@pytest.mark.slow
 def test_the_command_fails_with_its_requirements(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "lag.toml").write_text(STUDY)

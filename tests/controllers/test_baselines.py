@@ -61,6 +61,7 @@ def test_nested_saturation_brings_back_far_starts_within_its_limit():
     assert table["peak"].max() == 1
 
 
+@pytest.mark.thorough
 def test_each_surface_falls_at_its_gain_while_the_reference_moves():
     plant = Coupled([[0, 1, 0], [1, 0, 2], [0, 1, 1]], [[0, 0], [1, 2], [-1, 3]])
     law = SlidingMode(plant, [[2, 1, 0], [0, 0, 1]], gain=[1, 0.5], layer=1e-3)

@@ -79,6 +79,7 @@ def test_an_estimator_learns_the_load(estimator):
     assert estimate == pytest.approx(0.6, abs=5e-3)
 
 
+@pytest.mark.thorough
 def test_a_sampled_estimator_stays_inside_its_projection():
     bound = BoundEstimator(1000, modifications=[Projection(radius=0.2)])
     law = DynamicSurface(Cascade(), outer={"bound": bound}, power=1)

@@ -55,9 +55,9 @@ def test_the_constant_rate_law_reaches_its_surface_on_time():
     assert found["time"].item() == pytest.approx((1 + 5 * 0.8 - 0.1) / 10, abs=1e-3)
 
 
-def test_a_switching_law_with_no_sample_time_fails_and_says_so():
+def test_a_switching_law_with_no_sample_time_slides_to_its_reference():
     found = ac.sweep(ac.ClosedLoop(Arm(), ReachingLaw(Arm()), SWING), t1=10)
-    assert found["outcome"].item() == ac.Outcome.FAILED
+    assert found["outcome"].item() == ac.Outcome.CONVERGED
 
 
 def robot_loop(law):

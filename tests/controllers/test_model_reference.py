@@ -40,12 +40,14 @@ def test_direct_gains_tend_to_the_matching_ones():
     np.testing.assert_allclose(gains, [4, -2], atol=1e-4)
 
 
+@pytest.mark.thorough
 def test_indirect_estimates_tend_to_the_plant():
     loop = ac.ClosedLoop(FIRST_ORDER, IndirectMRAC(-2, 2, eta=2), reference=SINES)
     np.testing.assert_allclose(ends(loop, "a", "b", t1=400), [-1, 0.5], atol=1e-4)
 
 
 @pytest.mark.parametrize("sample_time", [None, 0.05])
+@pytest.mark.slow
 def test_indirect_effectiveness_keeps_its_floor(sample_time):
     law = IndirectMRAC(-2, 2, eta=2, least_effectiveness=0.5)
     hardware = ac.Hardware(sample_time=sample_time)
@@ -55,6 +57,7 @@ def test_indirect_effectiveness_keeps_its_floor(sample_time):
 
 
 @pytest.mark.parametrize("law", [DirectMRAC, IndirectMRAC])
+@pytest.mark.thorough
 def test_two_inputs_follow_the_model(law):
     plant = StateSpace([[0.5, 1], [-1, 0.2]], np.diag([0.6, 1.5]))
     reference = Sine([1, 1], [0.7, 1.3]) + Sine([1, 1], [2.3, 3.1])

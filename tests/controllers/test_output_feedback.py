@@ -23,6 +23,7 @@ def joined(plant, law, **rest):
 
 
 @DEGREES
+@pytest.mark.slow
 def test_the_gains_that_are_learnt_solve_the_matching_equation(plant, model, ideal):
     law = OutputFeedbackMRAC(*model, plant_gain=1, amplitude=1, order=2)
     np.testing.assert_allclose(law.matching_gains(*plant), ideal)
@@ -38,6 +39,7 @@ def test_the_gains_that_are_learnt_solve_the_matching_equation(plant, model, ide
     st.sampled_from([-5, 0.2]),
     st.sampled_from([1e-6, 1, 1e6]),
 )
+@pytest.mark.slow
 def test_matching_gains_turn_any_plant_into_the_model(poles, zero, gain, pace):
     """The plant is of lower order than the law allows for, and the model has a zero."""
     plant = gain * np.poly([-(zero + 3) * pace]), np.poly(pace * np.array(poles))

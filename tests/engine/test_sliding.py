@@ -63,20 +63,26 @@ def test_a_last_value_and_its_derivatives(name, mode):
 
 
 def at(index):
-    return lambda times, count: times[index]
+    return lambda events: events.t[index]
 
 
-def last(times, count):
-    return times[count - 1]
+def last(events):
+    return events.t[events.count - 1]
 
 
-def period(times, count):
-    return times[count - 1] - times[count - 3]
+def period(events):
+    """The time since the last event's like."""
+    end = events.count - 1
+    alike = (events.change == events.change[end]) & (events.surface == events.surface[end])
+    return (
+        events.t[end]
+        - events.t[jnp.where(alike & (events.t < events.t[end]), jnp.arange(len(events)), 0).max()]
+    )
 
 
 def belted(rate):
     loop = free(rate, 2, [0.12, 0.3, 0.2])
-    return loop, [0, 0.2], 15, period, 6.6175551036, {Q: 4.4751381215}
+    return loop, [0, 0.2], 13.5, period, 6.6175551036, {Q: 4.4751381215}
 
 
 # The loop, its start, t1, a time from its events, the value of that, and its derivatives.
@@ -103,8 +109,7 @@ def test_the_time_of_an_event_under_jax_grad(name):
     def time(values):
         x0 = jnp.array(start, float).at[0].set(values.get("x1", start[0]))
         changed = loop.with_parameters({path: v for path, v in values.items() if path != "x1"})
-        events = ac.simulate(changed, x0, t1=t1, ts=[0.0]).events
-        return pick(events.t, events.count)
+        return pick(ac.simulate(changed, x0, t1=t1, ts=[0.0]).events)
 
     given = {p: float(start[0] if p == "x1" else ac.loop.parameter(loop, p)) for p in slopes}
     found = jax.jit(jax.value_and_grad(time))(given)

@@ -37,6 +37,7 @@ def check(folder, *options):
     return subprocess.run([folder / "check"], capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_the_check_passes(exported):
     done = check(exported.files[0].parent, "-O2")
     assert done.returncode == 0

@@ -18,6 +18,7 @@ def cases(quick):
     return [pytest.param(n, marks=() if n in quick else pytest.mark.thorough) for n in SHIPPED]
 
 
+@pytest.mark.slow
 def test_no_shipped_law_is_left_out():
     def kinds(part):
         own = jax.tree.leaves(part, lambda p: p is not part and isinstance(p, ac.Part))
@@ -38,6 +39,7 @@ def test_float32_compiles_clean_and_needs_only_math(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", cases(QUICK))
+@pytest.mark.slow
 def test_closed_loop_matches_simulate(name, tmp_path, record_property):
     (loop, x0), samples = SHIPPED[name](), 100
     law = Compiled(loop, tmp_path, level=2)

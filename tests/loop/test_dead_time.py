@@ -22,7 +22,9 @@ def delayed(**hardware):
     return ac.ClosedLoop(INTEGRATOR, StateFeedback([[1]]), hardware=Hardware(**hardware))
 
 
-@each_engine
+@pytest.mark.parametrize(
+    "engine", ["native", *(pytest.param(e, marks=pytest.mark.thorough) for e in ("xla", "diffrax"))]
+)
 def test_delayed_integrator_follows_the_method_of_steps(engine):
     """x(3) = 1 - 3k + k^2 (3 - d)^2 / 2 - k^3 (3 - 2d)^3 / 6, for a delay d near 1."""
     wrt = [GAIN, "hardware.sensor_delay"]

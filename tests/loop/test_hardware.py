@@ -135,6 +135,7 @@ def test_actuator_delivers_the_known_area(hardware, area):
     assert end == pytest.approx(area, abs=1e-6)
 
 
+@pytest.mark.slow
 def test_a_map_over_delay_equals_separate_loops(chain):
     loop, delays = chain.with_parameters({"hardware.sample_time": 0.01}), [0, 0.015, 0.07]
     options = {"starts": [0.4, -0.2, 0.1], "t1": 3, "metrics": END}

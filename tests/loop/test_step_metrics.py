@@ -33,6 +33,7 @@ def closed(kp, ki=0.0, damping=0.3):
 
 
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.slow
 def test_any_step_in_any_units_agrees_with_step_info(seed):
     random = np.random.default_rng(seed)
     size, unit = 10 ** random.uniform(-9, 9, 2)

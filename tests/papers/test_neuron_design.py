@@ -70,6 +70,7 @@ def test_smallest_learning_rate(loop, expected):
 
 @settings(max_examples=15)
 @given(st.lists(st.floats(-3, -0.3), min_size=3, max_size=3), st.floats(0.001, 0.05))
+@pytest.mark.thorough
 def test_the_full_loop_turns_stable_at_that_rate(poles, lag):
     loop = neuron_loop(c_from_poles(poles), hardware=ac.Hardware(lag=lag))
     least = smallest_learning_rate(loop)
@@ -80,6 +81,7 @@ def test_the_full_loop_turns_stable_at_that_rate(poles, lag):
     assert stability == ["unstable", "marginal", "marginal"]
 
 
+@pytest.mark.thorough
 def test_the_chain_approaches_the_slow_model_in_proportion_to_one_over_eta(chain):
     start, rates = [0.4, -0.2, 0.1], np.array([100, 1000, 10_000])
     options = {"t1": 3, "metrics": {"x": ac.metrics.final("x")}, "rtol": 1e-10, "atol": 1e-12}

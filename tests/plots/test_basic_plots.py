@@ -84,6 +84,7 @@ def test_a_trajectory_has_units_and_its_reference(run):
         ac.plots.trajectory(run, signals=["tua"])
 
 
+@pytest.mark.slow
 def test_names_stay_text_in_every_format(run, tmp_path):
     figure = ac.plots.overlay({r"$\nonsense$": run, "_hidden": run}, signals=["phi"])
     assert figure.legends[0].get_texts()[1].get_text() == "_hidden"

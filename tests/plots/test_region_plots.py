@@ -93,6 +93,7 @@ def test_phase_portrait_follows_the_flow():
     np.testing.assert_array_equal(np.sign(arrows.V), -np.sign(arrows.X))  # x1' = -x2
 
 
+@pytest.mark.slow
 def test_bad_input(found):
     cloud = ac.region_of_attraction(SATURATED, ac.Box(x=(0, 1), samples=5), t1=1)
     for call, message in [

@@ -41,6 +41,7 @@ def largest_gain(name, value):
         pytest.param("sensitivity", 1.4, marks=pytest.mark.thorough),
     ],
 )
+@pytest.mark.slow
 def test_each_margin_holds_the_gain_at_its_closed_form(name, value):
     tuned = tune({name: value})
     assert 0.99 < tuned.parameters[GAIN].item() / largest_gain(name, value) <= 1

@@ -74,6 +74,7 @@ def test_a_sign_written_as_a_ratio_is_right_in_any_units(name, mode):
     np.testing.assert_allclose(slopes["x1"], 1 / 3, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_dry_friction_takes_the_same_from_each_swing():
     class Block(ac.Plant):
         friction: float = 0.12

@@ -22,6 +22,7 @@ def quantised(gain, unit=1.0):
     return ac.ClosedLoop(StateSpace(-1, 1 / unit), StateFeedback([[gain]]), hardware=hardware)
 
 
+@pytest.mark.slow
 def test_a_quantised_loop_is_tuned_as_well_as_a_fine_sweep():
     options = {"t1": 10, "starts": [0.5, 1, 2]}
     tuned = ac.tune(quantised(5.0), cost=quadratic(), wrt=GAIN, **options)

@@ -48,10 +48,11 @@ def _compile(
         numbers = sum(array.size for array in common)
         small = numbers <= _MOST_NUMBERS_UNROLLED and states <= MOST_STATES_UNROLLED
         if engine == "native" or (engine == "lanes" and small):
+            shorter = jax.ShapeDtypeStruct(row.shape, row.dtype)
             longer = jax.ShapeDtypeStruct((row.size + trail.size,), row.dtype)
             program = functools.partial(Program, only_if_faster=engine == "lanes")
             try:
-                pair = Lockstep.pair(program(out, row), program(back, longer))
+                pair = Lockstep.pair(program(out, shorter), program(back, longer))
             except Unsupported as obstacle:
                 if engine == "lanes":
                     return None

@@ -81,7 +81,9 @@ class Guarded(Wrapper):
         return None if scales is None else (scales, scales)
 
     def coupled(self, y: PyTree) -> PyTree:
-        return self.system.coupled(y[0]), jax.tree.map(lambda _: False, y[1])
+        # A small tangent still moves the time of a slow crossing by much.
+        own = self.system.coupled(y[0])
+        return own, jax.tree.map(lambda own: own and self.has_guards, own)
 
     def next_break(self, t: Array, memory: PyTree) -> Array:
         return self.system.next_break(t, memory[0])

@@ -36,6 +36,11 @@ class Attempt(NamedTuple):
     response: Callable[[Array], Array]
     stiffness: Array | None
 
+    def slope_at(self, fraction: Any) -> Array:
+        """That of `dense`, exactly."""
+        here = jnp.asarray(fraction, self.y.dtype)
+        return jax.jvp(self.dense, (here,), (jnp.ones_like(here),))[1]
+
 
 def slopes_of(dense: Callable[[Any], Array], y0: Array, y1: Array) -> tuple[Array, Array]:
     """The slopes at a step's ends, where its rates are unknown or, being stiff, mislead."""

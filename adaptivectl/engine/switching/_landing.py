@@ -105,7 +105,7 @@ def land(
     broken = telling & (excess[-1] > 0)
 
     def found() -> tuple[Array, Array]:
-        rate = frozen(attempt.slopes[1]) / length
+        rate = frozen(attempt.slope_at(1.0)) / length
         slopes = jax.jvp(fixed, (t, y), (jnp.ones_like(t), rate))[1]
         crossed = broken & (slopes < 0) & (excess[-1] < _JUMPED_OVER * (rounding - hair * slopes))
         ago = jnp.where(crossed, guards(*path(1.0)), 0) / jnp.where(crossed, slopes, 1)

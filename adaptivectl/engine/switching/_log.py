@@ -45,7 +45,8 @@ class Events(eqx.Module):
         happened = change != Change.NONE
         here = happened & (jnp.arange(self.t.size) == self.count)
         pairs = zip((t, change, surface), (self.t, self.change, self.surface), strict=True)
-        return type(self)(*(jnp.where(here, *pair) for pair in pairs), self.count + happened)
+        t, change, surface = (jnp.where(here, *pair) for pair in pairs)
+        return type(self)(t, change, surface, self.count + happened)
 
     def listed(self) -> Self:
         """With whole numbers as such and, where its length is known, no padding."""

@@ -32,6 +32,7 @@ from ._motion import (
 _DRIFT = 30.0
 _ROUNDINGS = 16
 _MOST_AT_ONCE = 200
+_ROOT_ROUNDED = 0.1
 # A vector that has never left zero counts as there within its travel in this share of the run.
 _BRIEF_TRAVEL = 1e-3
 
@@ -133,9 +134,9 @@ class Switching(NamedTuple):
         fault = jnp.where(repels.any(), _number(Stop.REPELLING, t), t)
         return Modes(stance, slack, history, t, t, t, t, fault)
 
-    def _shaken(self, t: Array, y: Array, stance: Stance, leeway: Leeway) -> Motion:
+    def _shaken(self, t: Array, y: Array, stance: Stance, leeway: Leeway, on: Array) -> Motion:
         """The motion at a state that the solver cannot tell from `y`."""
-        return self.motion(t, y + _DRIFT * _probes(leeway.y)[0], stance)
+        return self.motion(t, y + _DRIFT * _probes(leeway.y)[0], stance, on=on)
 
     def _strayed(self, found: Motion, stance: Stance, leeway: Leeway) -> tuple[Array, Array]:
         """Which levels, and which constraints, are further from zero than a step could put them."""
@@ -175,7 +176,7 @@ class Switching(NamedTuple):
         hit = which & ~stance.on
         fires = hit & layout.is_reset & (stance.mode == Mode.ABOVE)
         before = fixed.motion(later, beyond, stance, _rounding(beyond))
-        shaken = fixed._shaken(later, beyond, stance, event.leeway)
+        shaken = fixed._shaken(later, beyond, stance, event.leeway, stance.on | hit)
         doubt = abs(shaken.level - before.level)
         overshoot = before.play + abs(before.speed) * (later - t) + old.slack
         reached = hit & (abs(before.level) <= doubt + _DRIFT * overshoot)  # and not jumped over
@@ -183,7 +184,9 @@ class Switching(NamedTuple):
         crossed = reached & ~layout.is_round & (fires | ~layout.is_reset)
         history, crowding = old.history.after(crossed, t, fixed.t1, before.speed, before.play)
         # A run can also come to a surface with no speed left, in a finite time.
-        crowding |= crossed & ~fires & (abs(before.speed) < abs(shaken.speed - before.speed))
+        crowding |= (
+            crossed & ~fires & (_DRIFT * abs(before.speed) < abs(shaken.speed - before.speed))
+        )
         crowding &= ~stance.on & (fires | ~layout.is_reset)
         meeting = _Meeting(hit, reached, fires, crowding, history.gaps[0])
         new, endless = fixed._met(later, beyond, stance, meeting, before)
@@ -311,7 +314,7 @@ class Switching(NamedTuple):
             return solve(own.response, -value, held, found.scale, lenient=True) @ directions
 
         # Where a switch loses its hold on its level's rate, it may yet hold the next derivative.
-        shaken = frozen(self)._shaken(*frozen((t, y)), stance, leeway)
+        shaken = frozen(self)._shaken(*frozen((t, y)), stance, leeway, stance.on)
         here, there = (_authority(each, stance) for each in (frozen(found), shaken))
         fading = (new.mode == Mode.SLIDING) & ~layout.holds & (here < abs(there - here))
         tangent = new.mode == Mode.TANGENT
@@ -331,8 +334,13 @@ class Switching(NamedTuple):
         told = self._change(stance, new, thrown | flipped, jnp.zeros_like(thrown))
         change, surface = choose(modes.change > 0, (modes.change, modes.surface), told)
         change = jnp.where(passing.any(), _number(Change.CROSSES, change), change)
+        # A root is rounded off over a time that a step can still resolve, as its derivative needs.
+        blunt = greater(frozen(abs(found.speed) * instant(self.t1)) * _ROOT_ROUNDED, stance.blunt)
         modes = modes._replace(
-            stance=new._replace(impulse=impulse), slack=slack, change=change, surface=surface
+            stance=new._replace(blunt=blunt, impulse=impulse),
+            slack=slack,
+            change=change,
+            surface=surface,
         )
         forces = new.held @ abs(own.pushes) + (tangent @ abs(own.lifts)) * (LONGEST_STEP * self.t1)
         return y, modes, frozen(_ROUNDINGS * jnp.finfo(y.dtype).eps * leeway.step * forces)

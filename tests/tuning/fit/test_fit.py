@@ -87,6 +87,7 @@ def test_values_and_errors_are_scipys_with_gaps_and_uneven_times():
 
 
 @pytest.mark.parametrize("memory", [0.0, pytest.param(0.7, marks=pytest.mark.thorough)])
+@pytest.mark.slow
 def test_the_intervals_cover_the_truth_95_times_in_100(memory):
     t = np.arange(300) * 0.05
     states, u = response(TRUTH, t, steps(300))

@@ -44,6 +44,7 @@ def assert_as_scipy(fitted, exact, measured, truth):
 
 
 @pytest.mark.parametrize("samples", [400, 2500])
+@pytest.mark.slow
 def test_coulomb_friction_is_fitted_through_sticking(samples):
     random = np.random.default_rng(0)
     forces = np.repeat(random.normal(0, 1.2, samples // 10), 10)
