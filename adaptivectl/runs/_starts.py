@@ -180,9 +180,7 @@ class Box(Sampled):
     ) -> None:
         super().__init__(samples, seed, sampling)
         given = _named("Box", bounds, named)
-        checked = [(name, checked_side(f"Box's {name}", side)) for name, side in given.items()]
-        # Distributions come last, as they do in a study once saved, so that its draws stay put.
-        self.bounds = dict(sorted(checked, key=lambda pair: isinstance(pair[1], Distribution)))
+        self.bounds = {name: checked_side(f"Box's {name}", side) for name, side in given.items()}
         self.names = tuple(self.bounds)
         sides = list(self.bounds.values())
         self._drawn = {k: side for k, side in enumerate(sides) if isinstance(side, Distribution)}

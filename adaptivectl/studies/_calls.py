@@ -89,6 +89,8 @@ def parsed(value: Any, where: str) -> Any:
     for key in keys.required:
         if key not in (*items, "loop"):
             raise InputError(f"{where}: {name} needs the key {key!r}. Add it.")
+    if name == "Box":  # a saved study has its tables last, which must not change the draws
+        items = dict(sorted(items.items(), key=lambda pair: isinstance(pair[1], Call)))
     return Call(where, function, items)
 
 

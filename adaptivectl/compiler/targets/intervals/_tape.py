@@ -114,7 +114,7 @@ def _loaded(ir: str, *argument_types: Any) -> tuple[Any, Library]:
 @functools.cache
 def _operation(name: str, arity: int) -> tuple[int, Library]:
     function, library = _loaded(_operation_ir(name, arity))
-    return ctypes.cast(function, ctypes.c_void_p).value or 0, library
+    return ctypes.cast(function.func, ctypes.c_void_p).value or 0, library
 
 
 @functools.cache
