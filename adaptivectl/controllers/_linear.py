@@ -8,6 +8,7 @@ from jaxtyping import Array
 
 from .._errors import InputError, positive_number
 from ..loop import Action, Controller, Real, Waveform
+from ..loop._parameters import with_field
 from ..loop._update import mean_growth
 from ..plants._python_control import realised
 from ..plants._state_space import direct_matrix, input_matrix, output_matrix, square_matrix
@@ -59,6 +60,16 @@ class Linear(Controller):
         if self.fixed_sample_time is not None:  # the mean rate over a sample
             rate = (rate - z) / self.fixed_sample_time
         return Action(self.c @ z + self.d @ error, {"z": rate})
+
+    def sampled(self, sample_time: Array) -> Self:
+        """A held error reaches z half a sample late, which upsets a lead's balance with `d`. So
+        the command reads the mean of z and of its next value.
+        """
+        if self.fixed_sample_time is not None:
+            return self
+        ahead = self.c @ mean_growth(sample_time * self.a) * (sample_time / 2)
+        law = with_field(self, "c", self.c + ahead @ self.a)
+        return with_field(law, "d", self.d + ahead @ self.b)
 
     def next_state(
         self, t: Array, x: Array, state: dict[str, Array], r: Waveform, sample_time: Array

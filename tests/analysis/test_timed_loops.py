@@ -38,6 +38,14 @@ def integrator(gain, **hardware):
     return ac.ClosedLoop(Lag(0), StateFeedback([[gain]]), hardware=ac.Hardware(**hardware))
 
 
+def as_sampled(law, period):
+    """The held equivalent, whose state is read half a sample ahead."""
+    held, direct = control.tf(control.ss(law).sample(period)), control.ss(law).D.item()
+    return control.minreal(
+        (held - direct) * control.tf([1, 1], [2], period) + direct, verbose=False
+    )
+
+
 def lead_loop(law=LEAD, **hardware):
     parts = StateSpace.from_control(PLANT), Linear.from_control(law)
     return ac.ClosedLoop(*parts, reference=0, hardware=ac.Hardware(**hardware))
@@ -58,7 +66,7 @@ def test_continuous_margins_are_python_controls():
 @pytest.mark.filterwarnings("ignore:stability_margins")
 def test_a_sampled_loop_is_python_controls():
     loop = lead_loop(sample_time=0.25, delay=0.25, sensor_delay=0.25)
-    around = PLANT.sample(0.25) * LEAD.sample(0.25) * control.tf(1, [1, 0, 0], 0.25)
+    around = PLANT.sample(0.25) * as_sampled(LEAD, 0.25) * control.tf(1, [1, 0, 0], 0.25)
     model, points = ac.linearise(loop), np.exp([0.1j, 0.7j, 3j])
     assert (model.sample_time, model.stability) == (0.25, "stable")
     assert model.states[-2:] == ("delay1_u", "sensor_delay1_y")
