@@ -74,12 +74,12 @@ def _read(array: np.ndarray, index: Sequence[Node]) -> Node:
         return array.flat[0]
     if array.size >= _SHORTEST_TABLE and not held.varying:
         return _looked_up(held.nodes, _flat_index(array, index))
-    if array.size >= LONG and held.is_of_a_row and index[0].graph.indexes_rows:
+    if array.size >= LONG and held.is_of_a_row and index[0].graph.for_processor:
         first = held.nodes[0]
         return first.graph.apply("column", (_flat_index(array, index).to(I32), first), first.dtype)
     if array.size >= LONG and len(held.varying) < array.size / 2:
         return _patched(held, _flat_index(array, index))
-    if array.size > _LONGEST_CHAIN and index[0].graph.indexes_rows:
+    if array.size > _LONGEST_CHAIN and index[0].graph.for_processor:
         raise Unsupported(f"an index into {array.size:,} values that each run works out")
     chosen, *options = (_read(array[k, ...], index[1:]) for k in range(len(array)))
     for position, option in enumerate(options, start=1):

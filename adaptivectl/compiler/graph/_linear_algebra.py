@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from ._nodes import BOOL, I32, MOST_NODES, Graph, Node, Unsupported
+from ._products import looped_product, loops_over
 from ._reductions import total
 from ._rules import constants, converted, each, masked_product, multiply, rule
 
@@ -43,6 +44,10 @@ def _dot_general(
         return np.array(total(list(masked_product(graph, a, b))))
 
     a, b = map(grouped, (a, b), *dimension_numbers)
+    if loops_over(graph, a, b):
+        return looped_product(graph, a, b)
+    if loops_over(graph, b, a):
+        return looped_product(graph, b, a).swapaxes(1, 2)
     if a.size * b.shape[1] > 10 * MOST_NODES:
         raise Unsupported(f"a matrix product of {a.size * b.shape[1]:,} terms")
     result = np.zeros((*a.shape[:2], b.shape[1]), object)

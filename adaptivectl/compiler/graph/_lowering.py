@@ -14,7 +14,8 @@ from . import _indexing, _linear_algebra  # noqa: F401  (they register their rul
 from ._beforehand import Beforehand, is_hard, is_long
 from ._contents import contents, is_still_table
 from ._decompositions import DECOMPOSITIONS
-from ._nodes import BOOL, MOST_NODES, Graph, Level, Node, Routine, Unsupported, flat, needed
+from ._nodes import MOST_NODES, Graph, Level, Node, Routine, Unsupported, flat, needed
+from ._products import check_worth_compiling
 from ._rules import RULES, apply_rule, check_understood, constants, each
 from ._sparsity import spread
 
@@ -22,7 +23,6 @@ _SUBROUTINE = "adaptivectl_subroutine"
 # A shorter subroutine is inlined: it runs faster, and costs little to compile.
 _SHORTEST_ROUTINE = 500
 _LONGEST_SCAN = 1000
-_LARGEST_MATRIX_WORTH_UNROLLING = 12_000
 
 # Primitives that only wrap a jaxpr, and the parameter that holds it.
 _WRAPPERS = {
@@ -154,7 +154,7 @@ class Lowering:
     def _apply(self, equation: Any, args: list[np.ndarray]) -> Any:
         name, params = equation.primitive.name, equation.params
         if name == "dot_general" and self._only_if_faster:
-            _check_worth_unrolling(*args)
+            check_worth_compiling(self.graph, *args)
         if name in RULES:
             return apply_rule(self.graph, name, spread(self.graph, args), params)
         if name in DECOMPOSITIONS and self._decomposes:
@@ -227,11 +227,7 @@ class Lowering:
             return self._run(jaxpr, args)
         passed = dict(zip(formal, actual, strict=True))
         arguments = tuple(passed[parameter] for parameter in routine.parameters)
-        call = self.graph.apply("call", arguments, BOOL, routine)  # no float, so no derivative
-        received = {
-            node: self.graph.apply("result", (call,), node.dtype, position)
-            for position, node in enumerate(routine.results)
-        }
+        received = dict(zip(routine.results, self.graph.call(routine, arguments), strict=True))
         self.graph.derivatives.update(received[n] for n in received if n in self.graph.derivatives)
         known = passed | received
 
@@ -278,16 +274,6 @@ def _without_outer_products(results: dict[Node, None]) -> dict[Node, None]:
         return results
     rest = (node for node in results if node not in products)
     return dict.fromkeys([*rest, *(node for node in factors if node.op != "input")])
-
-
-def _check_worth_unrolling(*factors: np.ndarray) -> None:
-    """XLA multiplies all lanes by one large matrix in a single, tuned routine."""
-    for matrix, other in (factors, factors[::-1]):
-        entries = sum(node.level <= Level.SHARED and not node.equals(0) for node in matrix.flat)
-        if entries > _LARGEST_MATRIX_WORTH_UNROLLING and any(
-            node.level > Level.SHARED for node in other.flat
-        ):
-            raise Unsupported(f"a matrix of {entries:,} entries any faster than XLA does")
 
 
 def _check_fits(aval: Any, name: str) -> None:

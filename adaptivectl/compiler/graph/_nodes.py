@@ -137,10 +137,13 @@ class Node:
 
 
 class Routine(NamedTuple):
-    """A part of the graph that is emitted once and called."""
+    """A part of the graph that is emitted once and called. Or, if it has a `matrix` of shared
+    values, row by row, the product of that and its parameters, which a target writes as a loop.
+    """
 
     parameters: tuple[Node, ...]
     results: tuple[Node, ...]
+    matrix: tuple[Node, ...] = ()
 
 
 def _truncated_division(a: Any, b: Any) -> Any:
@@ -183,8 +186,8 @@ class Graph:
         self.derivatives: set[Node] = set()
         # The nodes that stand for a whole ring buffer.
         self.rings: set[Node] = set()
-        # Whether the target can read a row's columns by an index.
-        self.indexes_rows = False
+        # Whether the target can read a row's columns by an index, and loop over a matrix.
+        self.for_processor = False
         # By its place in memory, what each long array holds.
         self.contents: dict[Any, Any] = {}
         # For what comes of eigenvectors, the vectors whose arbitrary signs it turns with.
@@ -193,6 +196,8 @@ class Graph:
         self.masks: dict[int, tuple[np.ndarray, np.ndarray]] = {}
         # By its id, each literal array of truth values. XLA folds its conversion, so it is no mask.
         self.literal_truths: dict[int, np.ndarray] = {}
+        # By its entries and its height, the routine that multiplies by each matrix.
+        self.products: dict[tuple[tuple[Node, ...], int], Routine] = {}
         self.structural_zeros = {
             dtype: self._add("constant", (), dtype, dtype.type(0), Level.CONSTANT)
             for dtype in (F32, F64)
@@ -225,6 +230,10 @@ class Graph:
                 node = self._add(op, args, dtype, data, level)
             self._known[key] = node
         return node
+
+    def call(self, routine: Routine, arguments: tuple[Node, ...]) -> list[Node]:
+        call = self.apply("call", arguments, BOOL, routine)  # no float, so no derivative
+        return [self.apply("result", (call,), n.dtype, k) for k, n in enumerate(routine.results)]
 
     def function(self, name: str, *args: Node) -> Node:
         return self._expansions[name](*args) if self._expansions else self.apply(name, args)

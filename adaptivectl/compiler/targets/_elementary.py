@@ -99,19 +99,16 @@ def _vanishing_exponent(x: Node) -> float:
 def exp(x: Node, tail: Node | None = None, factor: float = 1.0) -> Node:
     """`factor` exp(x + tail), for a small tail and a factor that is a power of two."""
     x = _clamp(x, _vanishing_exponent(x))
-    rounded = _fma(x, 16 / _LN2, _rounder(x))
+    rounded = _fma(x, 1 / _LN2, _rounder(x))
     n = rounded - _rounder(x)
-    r = _fma(n, -_ln2_tail(x) / 16, _fma(n, -_LN2 / 16, x))
+    r = _fma(n, -_ln2_tail(x), _fma(n, -_LN2, x))
     r = r if tail is None else r + tail
-    excess = r * _fma(r, _summed(_series.exp_tail, r, -0.022, 0.022, (5, 2)), 1.0)
-    # The power of two comes in two factors, so that it can underflow and overflow.
+    fraction = _fma(r, _fma(r, _summed(_series.exp_tail, r, -0.347, 0.347, (10, 5)), 1.0), 1.0)
+    # The power of two comes in two parts, so that it can underflow and overflow.
     half_range = 2.0 ** (np.finfo(x.dtype).maxexp // 2)
     outer = (x < 0).select(x.like(1 / half_range), half_range)
-    exponent = ((_bits(rounded) >> 4) << _mantissa(x)) - _bits(outer)
-    roots = tuple(x.like(2 ** (k / 16) * factor) for k in range(16))
-    root = x.graph.apply("lookup", (_bits(rounded) & 15,), x.dtype, roots)
-    inner = (_bits(root) + (exponent + _bits(x.like(1)))).bits_as(x.dtype)
-    return _fma(excess, inner, inner) * outer
+    inner = (_bits(rounded) << _mantissa(x)) - _bits(outer) + (_bits(x.like(factor)) + _bits(x.like(1)))
+    return fraction * inner.bits_as(x.dtype) * outer
 
 
 def expm1(x: Node) -> Node:

@@ -44,7 +44,7 @@ def any_failure_as_unsupported() -> Iterator[None]:
 
 class Program:
     """Raises `Unsupported` for what the compiler cannot take or, with `only_if_faster`, would take
-    long over and run no faster than XLA does. One that `indexes_rows` is for processors alone.
+    long over and run no faster than XLA does. One `for_processor` cannot run on a GPU.
 
     **Attributes:** `first`, the value at the start of each node that a row must hold; `following`,
     the value after a step of those that change; `done_first`, `done_next`; `results`;
@@ -58,7 +58,7 @@ class Program:
         row: jax.ShapeDtypeStruct,
         *,
         only_if_faster: bool = False,
-        indexes_rows: bool = False,
+        for_processor: bool = False,
     ) -> None:
         arrays, rest = eqx.partition(iteration, eqx.is_array)
 
@@ -75,7 +75,7 @@ class Program:
         self.row = row
         with any_failure_as_unsupported():
             lowering = Lowering(Graph(FUNCTIONS), only_if_faster=only_if_faster, decomposes=True)
-            lowering.graph.indexes_rows = indexes_rows
+            lowering.graph.for_processor = for_processor
             methods = start, step, done, result
             self._lower(lowering, jax.tree.leaves(arrays), jax.tree.leaves(shapes), methods)
 

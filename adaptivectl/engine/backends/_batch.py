@@ -174,7 +174,7 @@ def _native(lanes: Lanes, row: Any, only_if_faster: bool, execution: Execution) 
 
 
 def _kernel(lanes: Lanes, row: Any, only_if_faster: bool) -> Kernel:
-    return Kernel(Program(lanes, row, only_if_faster=only_if_faster, indexes_rows=True))
+    return Kernel(Program(lanes, row, only_if_faster=only_if_faster, for_processor=True))
 
 
 class Batch:

@@ -15,6 +15,7 @@ from .._instructions import METADATA
 from .._program import Program
 from .._schedule import Segment, Write
 from .._segments import segments
+from ._product import product
 from ._vectors import VectorWriter
 
 _ARGUMENTS = "ptr %shared, ptr %block, ptr %scratch, i64 %lanes"
@@ -60,6 +61,10 @@ class Module:
         """Its name."""
         if routine not in self._routines:
             self._routines[routine] = name = f"routine{len(self._routines)}"
+            if routine.matrix:
+                lanes, width, _, size = self.shape
+                self.definitions[name] = product(name, routine, self.shared, lanes, width, size)
+                return name
             self.places |= {n: Place("parameters", k) for k, n in enumerate(routine.parameters)}
             stores = {Place("results", k): node for k, node in enumerate(routine.results)}
             _Function(self, Level.STEP, _FRAMES).define(name, stores)

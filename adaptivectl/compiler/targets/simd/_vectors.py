@@ -89,17 +89,6 @@ class VectorWriter(Writer):
         index, cells = self.typed(node.args[0]), self.vector(self.cell)
         if bit_width(node.args[0].dtype) < self._cell_bits:
             index = f"{cells} " + self.emit(f"zext {index} to {cells}")
-        # AVX-512 permutes two registers at once.
-        if self.width * self._cell_bits == 512 and len(node.data) == 16:
-            upper = "ptr " + self.emit(f"getelementptr i64, {table}, i64 8")
-            low, high = (
-                f"{cells} " + self.emit(f"load {cells}, {half}, align 8, !invariant.load !0")
-                for half in (table, upper)
-            )
-            name = f"llvm.x86.avx512.vpermi2var.{'q' if self._cell_bits == 64 else 'd'}.512"
-            if self._cell_bits == 32:
-                index = f"{cells} " + self.emit(f"shl {index}, splat (i32 1)")
-            return self._from_cells(self.call_declared(name, cells, [low, index, high]), node.dtype)
         return self._gathered(self.emit(f"getelementptr i64, {table}, {index}"), node.dtype)
 
     def _gathered(self, places: str, dtype: Any) -> str:
