@@ -90,7 +90,7 @@ class Gauge(NamedTuple):
 
     def after(self, y0: Array, y1: Array) -> "Gauge":
         size = greater(abs(y0), abs(y1))
-        return self._replace(peak=jnp.where(y0 != y1, greater(size, self.peak), self.peak))
+        return self._replace(peak=greater(jnp.where(y0 != y1, size, 0), self.peak))
 
     def blur(self, y: Array) -> Array:
         """The change in each number that could be rounding alone."""

@@ -265,7 +265,7 @@ class Graph:
             if a.is_constant or args[1] is b:
                 return args[1] if a.equals(True) else b
             inner = args[1]
-            if data is None and inner.op == "select" and inner.args[2] is b:
+            if data is None and inner.op == "select" and inner.data and inner.args[2] is b:
                 return self.apply("select", (a & inner.args[0], *inner.args[1:]), dtype, inner.data)
             return None
         if a.is_structural_zero or b.is_structural_zero:

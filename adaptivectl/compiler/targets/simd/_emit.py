@@ -133,21 +133,19 @@ class _Function:
         self._writer.jump(f"{name}.end")
 
     def _skip_unless(self, conditions: Sequence[Node], name: str) -> None:
-        """Go to the end of `name` unless some lane in use meets all of `conditions`."""
+        """Go to the end of `name` unless some lane meets all of `conditions`.
+
+        An idle lane may count, which only wastes work.
+        """
         if not conditions:
             return
-        writer = self._writer
-        self._point_at("0")
-        writer.values.clear()
-        meeting = writer.emit(f"xor i64 {writer.emit('shl i64 -1, %lanes')}, -1")
-        for condition in conditions:
-            if condition in self._places:
-                address = self._address(self._places[condition])
-                bits = writer.true_cells(address, self._module.shape.lanes)
-            else:
-                bits = writer.emit(f"sext i1 {writer.any(writer.value(condition))} to i64")
-            meeting = writer.emit(f"and i64 {meeting}, {bits}")
-        writer.branch(writer.emit(f"icmp ne i64 {meeting}, 0"), f"{name}.start", f"{name}.end")
+        writer, (lanes, width, *_) = self._writer, self._module.shape
+        somewhere = []
+        for lane in range(0, lanes, width):
+            self._point_at(str(lane))
+            writer.values.clear()
+            somewhere.append(writer.joined("and", map(writer.value, conditions)))
+        writer.branch(writer.any(writer.joined("or", somewhere)), f"{name}.start", f"{name}.end")
 
     def define_prepare(self) -> None:
         for cell, node in enumerate(self._module.shared.nodes):  # which grows as tables are met
@@ -177,9 +175,7 @@ class _Function:
         self._point_at(lane)
         writer.values.clear()
         if part.conditions:
-            met, *others = map(writer.value, part.conditions)
-            for other in others:
-                met = writer.emit(f"and {writer.vector('i1')} {met}, {other}")
+            met = writer.joined("and", map(writer.value, part.conditions))
             writer.branch(writer.any(met), f"{name}.body", f"{name}.next")
         for node in part.nodes:
             self._compute(node)

@@ -4,7 +4,8 @@ In memory, every value takes a cell, and a shared one 8 bytes. A truth value is 
 cell is zero. A lane's fills its cell, since without AVX-512 a choice goes by the sign bit.
 """
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from ...graph._nodes import Node
@@ -37,12 +38,8 @@ class VectorWriter(Writer):
         bits = self.emit(f"bitcast {self.vector('i1')} {mask} to i{self.width}")
         return self.emit(f"icmp ne i{self.width} {bits}, 0")
 
-    def true_cells(self, address: str, count: int) -> str:
-        """A bit for each of `count` cells, in a 64-bit word."""
-        cells = self.emit(f"load <{count} x {self.cell}>, {address}, align 4")
-        truths = self.emit(f"icmp slt <{count} x {self.cell}> {cells}, zeroinitializer")
-        bits = self.emit(f"bitcast <{count} x i1> {truths} to i{count}")
-        return self.emit(f"zext i{count} {bits} to i64")
+    def joined(self, op: str, masks: Iterable[str]) -> str:
+        return functools.reduce(lambda a, b: self.emit(f"{op} {self.vector('i1')} {a}, {b}"), masks)
 
     def store(self, node: Node, address: str) -> None:
         self.lines.append(f"store{self._volatile} {self._as_cells(node)}, {address}, align 4")
