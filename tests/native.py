@@ -37,7 +37,8 @@ def flushed(x):
 
 def natively(function, rows, *shared, target=None):
     iteration = Once(function, shared)
-    kernel = Kernel(Program(iteration, jax.ShapeDtypeStruct(rows.shape[1:], rows.dtype)), target)
+    row = jax.ShapeDtypeStruct(rows.shape[1:], rows.dtype)
+    kernel = Kernel(Program(iteration, row, for_processor=True), target)
     job = kernel.job(eqx.filter(iteration, eqx.is_array), rows)
     job.work()
     return job.results()

@@ -150,14 +150,15 @@ def test_a_long_state_runs_through_xla_one_row_at_a_time():
 
 
 @pytest.mark.thorough
-def test_a_large_dense_matrix_is_left_to_xla_and_a_sparse_one_is_not():
+def test_only_a_vast_dense_matrix_is_left_to_xla():
     def run(matrix):
-        loop = autonomous(lambda x: -(matrix @ jnp.tile(x, 120)).mean()[None])
+        loop = autonomous(lambda x: -(matrix @ jnp.tile(x, len(matrix))).mean()[None])
         table = ac.sweep(loop, [1], t1=2, metrics={"end": ac.metrics.final("state")})
         assert table["end"].item() == pytest.approx(np.exp(-2), rel=1e-5)
         return table.attrs["path"]
 
-    assert run(np.full((120, 120), 1 / 120)) == "xla"
+    assert run(np.full((300, 300), 1 / 300)) == "xla"
+    assert run(np.full((120, 120), 1 / 120)) == "native"
     assert run(np.eye(120)) == "native"
 
 

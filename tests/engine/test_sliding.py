@@ -216,11 +216,13 @@ def test_laws_that_provably_converge_do_so_from_anywhere(name):
     assert (found["outcome"] == ac.Outcome.CONVERGED).all()
 
 
-@thorough
+@slow
 def test_a_body_rests_on_a_floor_until_it_is_pulled_off():
     loop = free(lambda t, x, _: [x[1], t - 2], 2, [0.0], switched.bounce)
-    ends = ac.sweep(loop, [[0, 0], [0.1, 0]], t1=3, metrics={"end": final("x1")})["end"]
-    np.testing.assert_allclose(ends, 1 / 6, rtol=1e-5)
+    starts = [[0, 0], [0.1, 0], [-1e-30, 0], [-1e-3, 0]]  # the last is truly below the floor
+    ends = ac.sweep(loop, starts, t1=3, metrics={"end": final("x1")})["end"]
+    np.testing.assert_allclose(ends[:3], 1 / 6, rtol=1e-5)
+    np.testing.assert_allclose(ends[3], -4.501, rtol=1e-5)
 
 
 @thorough

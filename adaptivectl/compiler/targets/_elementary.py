@@ -107,7 +107,9 @@ def exp(x: Node, tail: Node | None = None, factor: float = 1.0) -> Node:
     # The power of two comes in two parts, so that it can underflow and overflow.
     half_range = 2.0 ** (np.finfo(x.dtype).maxexp // 2)
     outer = (x < 0).select(x.like(1 / half_range), half_range)
-    inner = (_bits(rounded) << _mantissa(x)) - _bits(outer) + (_bits(x.like(factor)) + _bits(x.like(1)))
+    inner = (
+        (_bits(rounded) << _mantissa(x)) - _bits(outer) + (_bits(x.like(factor)) + _bits(x.like(1)))
+    )
     return fraction * inner.bits_as(x.dtype) * outer
 
 

@@ -50,7 +50,9 @@ def _compile(
         if engine == "native" or (engine == "lanes" and small):
             shorter = jax.ShapeDtypeStruct(row.shape, row.dtype)
             longer = jax.ShapeDtypeStruct((row.size + trail.size,), row.dtype)
-            program = functools.partial(Program, only_if_faster=engine == "lanes", for_processor=True)
+            program = functools.partial(
+                Program, only_if_faster=engine == "lanes", for_processor=True
+            )
             try:
                 pair = Lockstep.pair(program(out, shorter), program(back, longer))
             except Unsupported as obstacle:

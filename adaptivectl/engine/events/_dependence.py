@@ -84,7 +84,10 @@ def _results(equation: Any, inputs: list[Trait]) -> list[Trait]:
     bodies = [getattr(body, "jaxpr", body) for body in core.jaxprs_in_params(equation.params)]
     if name in CALLS:
         return _propagate(bodies[0], inputs)
-    for body in bodies:  # in a loop or a branch, anything may reach anything
+    if name == "cond":
+        sides = zip(*(_propagate(body, inputs[1:]) for body in bodies), strict=True)
+        return [_union(side) | inputs[0] for side in sides]
+    for body in bodies:  # in a loop, anything may reach anything
         trait |= _union(_propagate(body, [trait] * len(body.invars)))
     discrete = not all(map(_is_real, equation.outvars)) and not bodies and name not in _HARMLESS
     if Trait.MOVES in trait and (discrete or name in _STAIRCASES):

@@ -121,7 +121,8 @@ class Switching(NamedTuple):
         above = self.motion(t, y, stance)
         level = above.level
         zero = ~layout.is_reset & (layout.squares(level) == 0)
-        side = jnp.where(layout.is_round, 1, _sign(level))
+        grazing = layout.is_reset & (level < 0) & (-level <= self._hair(y, stance, above.rate))
+        side = jnp.where(layout.is_round | grazing, 1, _sign(level))
         pace = jnp.where(zero & jnp.isfinite(above.speed), abs(above.speed), 0)
         stance = stance._replace(mode=jnp.where(zero, Mode.SLIDING, side), pace=pace)
         found = self.motion(t, y, stance)
@@ -131,8 +132,17 @@ class Switching(NamedTuple):
         stance = stance._replace(mode=jnp.where(zero & ~holds, Mode.ON, stance.mode))
         history = History.start(zeros)
         slack = jnp.where(layout.is_round, crowded_share(y) * jnp.sqrt(layout.squares(level)), 0)
+        slack = jnp.where(grazing, -level, slack)
         fault = jnp.where(repels.any(), _number(Stop.REPELLING, t), t)
         return Modes(stance, slack, history, t, t, t, t, fault)
+
+    def _hair(self, y: Array, stance: Stance, rate: Array) -> Array:
+        """How far below a reset's surface a start is still on it, as a body that has come to rest
+        there may be: by rounding, or by what it would fall in an instant.
+        """
+        t, brief = jnp.zeros_like(self.t1), instant(self.t1)
+        fall = brief * abs(self.motion(t, y + brief * rate, stance).rate)
+        return self.motion(t, y, stance, _rounding(y) + _probes(fall)).play
 
     def _shaken(self, t: Array, y: Array, stance: Stance, leeway: Leeway, on: Array) -> Motion:
         """The motion at a state that the solver cannot tell from `y`."""
