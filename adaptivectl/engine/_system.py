@@ -280,6 +280,13 @@ def frozen[Tree](tree: Tree) -> Tree:
     return jax.tree.map(lambda v: jax.lax.stop_gradient(v) if is_traced(v) else v, tree)
 
 
+def underived[Tree](work: Callable[[], Tree]) -> Tree:
+    """`frozen(work())`, for which JAX does not first trace a derivative and then drop it."""
+    closed, shapes = jax.make_jaxpr(work, return_shape=True)()
+    results = jax.core.eval_jaxpr(closed.jaxpr, frozen(closed.consts))
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)  # type: ignore[no-any-return]
+
+
 def is_traced(tree: PyTree) -> bool:
     """Whether JAX is tracing any of `tree`, so that its values cannot be checked."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))

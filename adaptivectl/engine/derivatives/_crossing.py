@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from ..._errors import InputError
-from .._system import choose, frozen
+from .._system import choose, frozen, underived
 from ..events._surfaces import Kind, Surfaces
 
 Field = Callable[[Array, Array], Array]
@@ -78,33 +78,32 @@ def across_jump(field: Field, start: tuple[Array, Array], end: tuple[Array, Arra
     if levels is None:
         return end[1]
     chord = functools.partial(between, *frozen((start, end)))
-    before, after = (frozen(levels(*point)) for point in frozen((start, end)))
-    crossed = flips(before, after)
+    crossed = underived(lambda: flips(levels(*start), levels(*end)))
 
     def along(fraction: Array) -> Array:
         return field(*chord(fraction))
 
-    def correction() -> Array:
+    def level(t: Array, y: Array) -> Array:
         first = crossed & (jnp.cumsum(crossed) == 1)  # any others are the same surface
+        return jnp.where(first, levels(t, y), 0).sum()
 
-        def level(t: Array, y: Array) -> Array:
-            return jnp.where(first, levels(t, y), 0).sum()
-
-        near, far = _sides(lambda fraction: frozen(level(*chord(fraction))), start[0])
+    def change_per_level() -> tuple[Array, Array]:
+        near, far = _sides(lambda fraction: level(*chord(fraction)), start[0])
         sides = (jax.jvp(along, (f,), (jnp.ones_like(f),)) for f in (near, far))
-        rates, slopes = frozen(tuple(zip(*sides, strict=True)))
+        rates, slopes = zip(*sides, strict=True)
         # A surface need not be a jump: what the slopes on either side explain is none.
         smooth = _STEEPER_BY * (far - near) * (abs(slopes[0]) + abs(slopes[1]))
         jump = rates[1] - rates[0] - (far - near) / 2 * (slopes[0] + slopes[1])
         jump = jnp.where(abs(jump) <= smooth, 0, jump)
-        speed = frozen(jax.jvp(level, chord(near), (jnp.ones_like(near), rates[0]))[1])
-        per_level = jump / speed
+        per_level = jump / jax.jvp(level, chord(near), (jnp.ones_like(near), rates[0]))[1]
         # The rest of the step carries the change on.
         t, y = chord(far)
-        carried = jax.jvp(functools.partial(field, t), (y,), (per_level,))[1]
-        per_level = frozen(per_level + (end[0] - t) * carried)
-        moved = derivative_of(level(*between(start, end, near)))
-        return jnp.where(jnp.isfinite(per_level), per_level, 0) * moved
+        per_level += (end[0] - t) * jax.jvp(functools.partial(field, t), (y,), (per_level,))[1]
+        return jnp.where(jnp.isfinite(per_level), per_level, 0), near
+
+    def correction() -> Array:
+        per_level, near = underived(change_per_level)
+        return per_level * derivative_of(level(*between(start, end, near)))
 
     return end[1] + jax.lax.cond(crossed.any(), correction, lambda: jnp.zeros_like(end[1]))
 

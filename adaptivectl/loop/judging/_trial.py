@@ -133,7 +133,7 @@ class Trial(System):
 
     def _first(self) -> tuple[_Flow, Held | None]:
         dynamics, t = self.dynamics, jnp.zeros_like(self.t1)
-        flat, unravel = ravel_pytree(dynamics.initial_controller_state())
+        flat, unravel = ravel_pytree(_first_controller_state(dynamics))
         own = unravel(self._overridden(flat, "controller_state"))
         state, held = dynamics.initial(own, self.t1)
         integrals = jax.eval_shape(self.field, t, _Flow(state, {}), held).integrals
@@ -276,6 +276,9 @@ class Trial(System):
                 for name, metric in self.metrics.items()
             },
         }
+
+
+_first_controller_state = eqx.filter_jit(Dynamics.initial_controller_state)  # traced once
 
 
 @eqx.filter_jit  # so that a model is read once
