@@ -65,3 +65,18 @@ def unforced(field, states=1, **loop):
             return jnp.array(field(t, x))
 
     return ac.ClosedLoop(Unforced(), **loop)
+
+
+class TwoRates(ac.Controller):
+    """A speed loop at every sample, under a position loop at every fifth."""
+
+    gain: float = 2.0
+
+    def initial_state(self, t, x, r):
+        return {"speed": 0.0}
+
+    def tasks(self, t, x, state, r):
+        return [ac.Task(every=5, to={"speed": -self.gain * x[0]})]
+
+    def law(self, t, x, state, r):
+        return ac.Action(5 * (state["speed"] - x[1]), {"speed": 0.0})

@@ -17,11 +17,13 @@ from ..results._kinds import summary
 from ..results._names import length_name
 from ..results._tables import telling_format
 from ..runs._plan import Plan, check_loop
+from ..runs._starts import Points, Starts
 from ..runs._sweep import Options, sweep
 
 _SCANNED = 32
 _ZOOMED = 8
 _MOST_ZOOMS = 12
+_SCOUTS = 4
 _STRETCH = 4
 _LONGEST = _STRETCH**5
 _LONGEST_IF_NONE_CONVERGES = _STRETCH**2
@@ -160,6 +162,11 @@ def _read(runs: xr.Dataset, parameter: str, *, linear: bool) -> Margin:
     return Margin(parameter, bracket, beyond, settled, monotonic, runs)
 
 
+def _picked(starts: Starts, numbers: np.ndarray) -> Points:
+    rows = np.vstack([starts.rows(number, number + 1) for number in numbers])
+    return Points(dict(zip(starts.names, rows.T, strict=True)))
+
+
 def _spaced(begin: float, end: float, count: int) -> np.ndarray:
     spans_a_decade = begin * end > 0 and not 0.1 < end / begin < 10
     return np.geomspace(begin, end, count) if spans_a_decade else np.linspace(begin, end, count)
@@ -167,11 +174,14 @@ def _spaced(begin: float, end: float, count: int) -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True)
 class _Search:
-    run: Callable[[np.ndarray, float], xr.Dataset]
+    """`run` takes values, a run length, and the numbers of some starts, or None for all."""
+
+    run: Callable[[np.ndarray, float, np.ndarray | None], xr.Dataset]
     parameter: str
     ends: np.ndarray
     resolution: float
     linear: bool
+    among: np.ndarray | None = None
 
     def first(self, t1: float) -> Margin:
         scan = _spaced(self.ends[0], self.ends[1], _SCANNED)
@@ -186,7 +196,22 @@ class _Search:
         begin, end = max(edge - 1, 0), edge + int(np.argmax(np.r_[lost[edge:-1], True]))
         kept = runs.drop_isel({self.parameter: np.arange(begin, end + 1)})
         window = _spaced(values[begin], values[end], 2 * _ZOOMED)
+        failing = runs.isel({self.parameter: edge})
+        if failing["outcome"].size > 2 * _SCOUTS:
+            window = self._scouted(failing, window, t1)
         return self._closed_in(self._with(kept, window, t1), t1)
+
+    def _scouted(self, failing: xr.Dataset, window: np.ndarray, t1: float) -> np.ndarray:
+        """The values worth running from every start: those on either side of each change that the
+        hardest few starts show. If others fail sooner, the search closes in on that with all.
+        """
+        outcomes, errors = (failing[name].values.ravel() for name in ("outcome", "late_error"))
+        hardest = np.lexsort((errors, outcomes != Outcome.CONVERGED))[-_SCOUTS:]  # NaN is last
+        few = dataclasses.replace(self, among=hardest)
+        runs = few._closed_in(few._with(None, window, t1), t1).runs
+        converged = (_outcomes(runs, self.parameter) == Outcome.CONVERGED).all(axis=1)
+        changes = np.diff(converged) | np.diff(_hopeless(runs, self.parameter, linear=self.linear))
+        return np.asarray(runs[self.parameter])[np.r_[True, changes] | np.r_[changes, True]]
 
     def half_resolution(self, value: float) -> float:
         """A share of the value or, if that is less, of the range: 300 K may be far from zero."""
@@ -202,7 +227,7 @@ class _Search:
 
     def _with(self, earlier: xr.Dataset | None, values: np.ndarray, t1: float) -> Margin:
         values = np.unique(values)
-        runs = self.run(values, t1)
+        runs = self.run(values, t1, self.among)
         runs.coords[length_name(runs.coords)] = (self.parameter, np.full(values.size, t1), _LENGTH)
         if earlier is not None:
             options: Any = {"data_vars": "all", "coords": "minimal", "compat": "override"}
@@ -266,8 +291,9 @@ def margin(
     linear = Dynamics(plan.loop, np.zeros(len(loop.plant.state_names)), revision(loop)).is_linear
 
     def at(setting: dict[str, np.ndarray]) -> Margin:
-        def run(values: np.ndarray, t1: float) -> xr.Dataset:
-            return sweep(loop, starts, t1=t1, over={parameter: values} | setting, **options)
+        def run(values: np.ndarray, t1: float, among: np.ndarray | None) -> xr.Dataset:
+            own = starts if among is None else _picked(plan.starts, among)
+            return sweep(loop, own, t1=t1, over={parameter: values} | setting, **options)
 
         return _settled(_Search(run, parameter, ends, resolution, linear), t1, longest)
 

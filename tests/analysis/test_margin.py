@@ -148,3 +148,21 @@ def test_over_gives_a_margin_for_each_value(tmp_path):
     table = ac.summary(ac.load(ac.save(found, tmp_path / "margins.nc")))
     assert table["margin"].to_dict() == dict(zip([0.5, 4], found.value.values, strict=True))
     assert ac.replay(loop, found.each[1].runs, worst="steps").loop.plant.b.item() == 4
+
+
+def test_the_margin_of_many_starts_holds_for_those_that_looked_easy():
+    class Limited(ac.Plant):
+        knob: float = 0.0
+        limit: float = 1.0
+        state_names, input_names = ("x",), ()
+
+        def dynamics(self, t, x, u):
+            return (self.knob - self.limit) * x
+
+    # The start that fails first has by far the least error.
+    starts = ac.Points({"plant.limit": np.linspace(1, 1.1, 40), "x": np.geomspace(1e-20, 1e20, 40)})
+    loop = ac.ClosedLoop(Limited())
+    found = ac.margin(loop, starts, t1=10, parameter="plant.knob", between=(0, 2))
+    assert found.value == pytest.approx(1, rel=0.005)
+    assert found.settled and found.runs.sizes["start"] == 40
+    assert (found.runs["outcome"].sel({"plant.knob": found.value}) == Outcome.CONVERGED).all()

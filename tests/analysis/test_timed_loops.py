@@ -7,26 +7,13 @@ import pytest
 import scipy.special
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from models import Lag, SecondOrder
+from models import Lag, SecondOrder, TwoRates
 
 import adaptivectl as ac
 from adaptivectl.controllers import PID, Linear, StateFeedback
 from adaptivectl.plants import StateSpace
 
 PLANT, LEAD = control.tf([2], [1, 2, 1, 0]), control.tf([0.6, 0.3], [0.2, 1])
-
-
-class TwoRates(ac.Controller):
-    gain: float
-
-    def initial_state(self, t, x, r):
-        return {"speed": 0.0}
-
-    def tasks(self, t, x, state, r):
-        return [ac.Task(every=5, to={"speed": -self.gain * x[0]})]
-
-    def law(self, t, x, state, r):
-        return ac.Action(5 * (state["speed"] - x[1]), {"speed": 0.0})
 
 
 def two_rates(gain):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import scipy.linalg
 from hypothesis import strategies
+from models import TwoRates
 from tiers import each_engine
 
 import adaptivectl as ac
@@ -17,19 +18,6 @@ from adaptivectl.loop.waveforms import Constant
 
 MASS = ac.plants.IntegratorChain(2)
 END = ac.metrics.final("x1")
-
-
-class TwoRates(ac.Controller):
-    gain: float = 2.0
-
-    def initial_state(self, t, x, r):
-        return {"speed": 0.0}
-
-    def tasks(self, t, x, state, r):
-        return [ac.Task(every=5, to={"speed": -self.gain * x[0]})]
-
-    def law(self, t, x, state, r):
-        return ac.Action(5 * (state["speed"] - x[1]), {"speed": 0.0})
 
 
 TWO_RATES = ac.ClosedLoop(MASS, TwoRates(), hardware=Hardware(sample_time=0.1))

@@ -22,25 +22,19 @@ from ._emit import Shape
 from ._kernel import Code, Kernel
 
 _ALIGNMENT = 64
+_ARGUMENTS = "ptr %shared, ptr %block, ptr %scratch, i64 %lanes"
 
+_ENTRY_POINT = Template("""
+define void @$name($arguments) #0 {
+entry:
+$flush
+  call void @$function($arguments)
+$restore
+  ret void
+}
+""")
 _FUNCTIONS = Template("""
 declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)
-
-define void @open($arguments) #0 {
-entry:
-$flush
-  call void @start($arguments)
-$restore
-  ret void
-}
-
-define void @close($arguments) #0 {
-entry:
-$flush
-  call void @result($arguments)
-$restore
-  ret void
-}
 
 ; Steps until all lanes are done or the tape is full, and changes `length` to the part used.
 define void @record($arguments, ptr %tape, ptr %length) #0 {
@@ -125,9 +119,11 @@ class Lockstep(Kernel):
         code = Code(program, target, self._wanted)
         self._results_at, self._scratch_cells = code.results_at, code.scratch_cells
         row_bytes = code.shape.lanes * code.shape.cell_bytes
+        words = _driver.mode_switches(target.triple) | {"arguments": _ARGUMENTS}
+        for name, function in (("open", "start"), ("close", "result")):
+            code.ir += _ENTRY_POINT.substitute(words, name=name, function=function)
         code.ir += _FUNCTIONS.substitute(
-            _driver.mode_switches(target.triple),
-            arguments="ptr %shared, ptr %block, ptr %scratch, i64 %lanes",
+            words,
             cell=f"i{8 * code.shape.cell_bytes}",
             width=code.shape.lanes,
             done_cell=_driver.DONE_CELL,
