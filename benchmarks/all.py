@@ -18,6 +18,7 @@ for name in (
     "export",
     "proofs",
     "waits",
+    "verbs",
 ):
     print(f"## {name}\n", flush=True)
     subprocess.run([sys.executable, Path(__file__).with_name(f"{name}.py")], check=True)

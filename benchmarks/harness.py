@@ -1,5 +1,6 @@
 """Side-by-side timing. Import this first: it pins the process to one core."""
 
+import itertools
 import os
 import platform
 import time
@@ -57,7 +58,7 @@ def race(methods, rounds=7, budget=5.0):
 
 def print_table(header, rows):
     """A Markdown table, ready for the performance page."""
-    for row in (header, ["---"] * len(header), *rows):
+    for row in itertools.chain([header, ["---"] * len(header)], rows):
         print("| " + " | ".join(map(str, row)) + " |", flush=True)
     print()
 

@@ -1,6 +1,6 @@
 """Where users wait: first calls, a second command, long tables and decompositions.
 
-With `--reproduce`, it also times `adaptivectl reproduce`, which takes a minute or two.
+With `--reproduce`, it also times `adaptivectl reproduce`, which takes some minutes.
 """
 
 import harness  # isort: skip
@@ -35,6 +35,11 @@ class Allocator(ac.Controller):
         return -gain * jnp.linalg.pinv(effects) @ y
 
 
+class Sign(ac.Controller):
+    def law(self, t, y, state, r):
+        return -jnp.sign(y)
+
+
 def logged(rows):
     times = np.linspace(0, 50, rows)
     return ac.ClosedLoop(LAG, disturbance=ac.waveforms.Table(times, np.sin(times)))
@@ -64,6 +69,15 @@ def through_a_delay():
     return np.asarray(jax.grad(cost)(jnp.array([[0.5]])))
 
 
+def sliding():
+    return np.asarray(ac.simulate(ac.ClosedLoop(LAG, Sign()), [1.0], t1=5).x)
+
+
+def aircraft_in_reverse():
+    loop, options = ac.studies.morphing_aircraft_loop(), {"t1": 2, "mode": "reverse"}
+    return ac.gradient(loop, cost=ac.metrics.itse("u"), wrt="reference.frequency", **options)
+
+
 FIRST_CALLS = {
     "A map of the chain": (5, lambda: ac.region_of_attraction(CHAIN, STARTS, t1=60, escape=50)),
     "Its gradient": (
@@ -74,6 +88,9 @@ FIRST_CALLS = {
     "A swept table of 10,001 rows": (10, with_swept_table),
     "`pinv` and `eigh` in a law": (5, allocating),
     "`jax.grad` of `simulate` through a delay": (10, through_a_delay),
+    "`simulate` of the chain": (5, lambda: np.asarray(ac.simulate(CHAIN, [1, 0, 0], t1=20).x)),
+    "`simulate` of a loop that slides": (5, sliding),
+    "The aircraft in reverse mode": (10, aircraft_in_reverse),
 }
 
 

@@ -15,7 +15,7 @@ import numpy as np
 from jaxtyping import Array
 
 from ._system import random_shares
-from .events._program import Operation, Program, has_own_derivative
+from .events._program import Operation, Program
 
 _SUMS = {"add", "sub", "add_any", "dot_general", "reduce_sum", "cumsum"}
 
@@ -28,7 +28,7 @@ def rounding_in(
     Random changes can cancel by chance, so each new positive `seed` draws others.
     """
     share, mix = _share(t), jnp.sin(1e3 * jnp.log(seed))
-    program, random = Program(field, t, y, whole=has_own_derivative), np.random.default_rng(0)
+    program, random = Program(field, t, y, whole=_has_forward_rule), np.random.default_rng(0)
 
     def shares(like: Any) -> Any:
         return random_shares(random, like) + mix * random_shares(random, like)
@@ -52,6 +52,11 @@ def term_sizes(function: Callable[[Array], Array], y: Array) -> Array:
     """About how large the terms are that add up to each entry of `function(y)`."""
     zero = jnp.zeros_like(y, shape=())
     return rounding_in(lambda _, y: function(y), zero, y, zero, zero + 1) / _share(y)
+
+
+def _has_forward_rule(equation: Any) -> bool:
+    """A function with a rule for reverse mode alone is differentiated as it is written."""
+    return bool(equation.primitive.name == "custom_jvp_call")
 
 
 def _share(like: Array) -> float:

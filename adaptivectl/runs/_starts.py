@@ -35,7 +35,7 @@ class Starts(abc.ABC):
 
     @abc.abstractmethod
     def extremes(self) -> np.ndarray:
-        """Rows that reach the bounds of every column, and the largest norm."""
+        """Rows that reach the bounds of every column."""
 
     def formulas(self) -> list[Formula] | None:
         """How a GPU can make each column, unless that takes as much as the rows themselves."""
@@ -305,7 +305,7 @@ class Points(Starts):
         return np.column_stack([values[first:last] for values in columns])
 
     def extremes(self) -> np.ndarray:
-        return self.rows(0, self._count)
+        return np.array([[values.min(), values.max()] for values in self.columns.values()]).T
 
     def __repr__(self) -> str:
         return f"Points({self._count} of {', '.join(self.names)})"

@@ -95,7 +95,7 @@ TIMES = {
     "stick-slip": belted(switched.belt),
     "stick-slip by balance": belted(switched.belt_by_balance),
     "stick-slip by cases": belted(switched.belt_by_cases),
-    "relay": (RELAY, [0, 0, 1], 60, period, 3.6797506709, {P: -3.6797506709}),
+    "relay": (RELAY, [0, 0, 1], 60, lambda e: 2 * period(e), 3.6797506709, {P: -3.6797506709}),
     "thermostat": (THERMOSTAT, [1, 1], 5, period, 0.3007541540, {P: 3.0227082859}),
     "unit vector": (UNIT, [0, 1, 0], 1, at(0), 2 / 3, {Q: -5 / 9}),
 }

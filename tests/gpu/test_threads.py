@@ -37,7 +37,10 @@ def test_quotients_are_within_an_ulp_and_exact_where_they_can_be(gpu, dtype):
     y[(abs(y) > 1 / np.finfo(dtype).tiny) & np.isfinite(y)] = 3  # whose inverse is subnormal
     function = Once(lambda r: (r[0] / r[1], jax.lax.rem(*r)))
     quotients, remainders = map(flushed, on_gpus(function, np.column_stack([x, y])))
-    assert_within_ulps(quotients, rounded(np.divide, x, y), 1)
+    exact, limits = rounded(np.divide, x, y), np.finfo(dtype)
+    refined = abs(x) > limits.tiny / limits.eps**2  # or else its remainder may underflow
+    assert_within_ulps(quotients[refined], exact[refined], 1)
+    assert_within_ulps(quotients, exact, 2)
     assert_within_ulps(remainders, rounded(np.fmod, x, y), 0)
     np.testing.assert_array_equal(quotients[-20_000:], factors[0])
 

@@ -37,12 +37,14 @@ _GRAZING = 1e-9
 
 class Landing(NamedTuple):
     """`reach` is the length to try in place of this step's, or infinity. If the step stands, then
-    `which` guard was broken first, if any, and how long `ago`.
+    `which` guard was broken first, if any, and how long `ago`. A step is `stalled` if it is so brief
+    that rounding hides a guard's change.
     """
 
     reach: Array
     which: Array
     ago: Array
+    stalled: Array
 
 
 class Footing(NamedTuple):
@@ -71,8 +73,9 @@ class Footing(NamedTuple):
 
     def after(self, t: Array, length: Array, hair: Array, found: Landing) -> "Footing":
         # A step of a hair that meets no event was too short for rounding to show one.
-        futile = (length <= _MOST_HAIRS * hair) & ~found.which.any()
-        stride = jnp.where(futile, _MOST_HAIRS * hair / _hair_share(t), self.stride * 0.25)
+        futile = ((length <= _MOST_HAIRS * hair) | found.stalled) & ~found.which.any()
+        longer = greater(_MOST_HAIRS * hair, frozen(length)) / _hair_share(t)
+        stride = jnp.where(futile, longer, self.stride * 0.25)
         times = t, jnp.where(self.last < 0, 0, t - self.last)
         times = frozen(choose(found.ago > 0, times, (self.last, self.gap)))
         return Footing(found.reach, found.ago, frozen(greater(length, stride)), *times)
@@ -123,13 +126,15 @@ def land(
     early, late = excess[2] - excess[0], excess[5] - excess[3]
     bend = jnp.where(broken, (abs(late - early) - 8 * rounding) / abs(late), 0)
     straight = _STRAIGHT * length / greater(bend, _STRAIGHT**2).max()
-    past = lesser(straight + _SHARPEST * jnp.finfo(t.dtype).eps * t1, hair)
+    sharpest = _SHARPEST * jnp.finfo(t.dtype).eps * t1
+    past = lesser(straight + sharpest, hair)
     shorter = jnp.where(length - first > _MOST_HAIRS * past, first + past, never)
     reach = choose_lazily(may_exceed([excess[k] for k in (0, 2, 3, 5)], 0.0), shorter, never)
     none = jnp.zeros_like(broken), jnp.zeros_like(length)
     stands = (excess[-1] > 0).any() & (reach == jnp.inf)
     event = jax.lax.cond(stands, lambda: choose(broken.any(), found(), none), lambda: none)
-    return Landing(reach, *event)
+    stalled = (abs(excess[-1] - excess[0]) <= rounding).any() & (length < sharpest)
+    return Landing(reach, *event, stalled)
 
 
 def _first_zero(excess: list[Array], rounding: Array) -> Array:
