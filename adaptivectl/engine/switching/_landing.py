@@ -37,8 +37,8 @@ _GRAZING = 1e-9
 
 class Landing(NamedTuple):
     """`reach` is the length to try in place of this step's, or infinity. If the step stands, then
-    `which` guard was broken first, if any, and how long `ago`. A step is `stalled` if it is so brief
-    that rounding hides a guard's change.
+    `which` guard was broken first, if any, and how long `ago`. A step is `stalled` if it is so
+    brief that rounding hides a guard's change.
     """
 
     reach: Array
@@ -132,9 +132,9 @@ def land(
     reach = choose_lazily(may_exceed([excess[k] for k in (0, 2, 3, 5)], 0.0), shorter, never)
     none = jnp.zeros_like(broken), jnp.zeros_like(length)
     stands = (excess[-1] > 0).any() & (reach == jnp.inf)
-    event = jax.lax.cond(stands, lambda: choose(broken.any(), found(), none), lambda: none)
+    which, ago = jax.lax.cond(stands, lambda: choose(broken.any(), found(), none), lambda: none)
     stalled = (abs(excess[-1] - excess[0]) <= rounding).any() & (length < sharpest)
-    return Landing(reach, *event, stalled)
+    return Landing(reach, which, ago, stalled)
 
 
 def _first_zero(excess: list[Array], rounding: Array) -> Array:
