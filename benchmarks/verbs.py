@@ -46,7 +46,7 @@ prove.within = { position = [-1e-5, 1e-5], speed = [-0.01, 0.01] }
 prove.seconds = 10
 sweep.metrics.effort = { type = "ise", signal = "u" }
 margin = { parameter = "hardware.delay", between = [0, 0.01] }
-tune = { cost = { type = "itae", signal = "error" }, wrt = ["controller.kp", "controller.kd"] }
+tune = { cost = { type = "itae", signal = "error" }, wrt = "controller.kp" }
 verify.limits.force = [{ type = "peak", signal = "u" }, 10]
 sensitivity.metrics.effort = { type = "ise", signal = "u" }
 
