@@ -121,7 +121,8 @@ class Switching(NamedTuple):
         above = self.motion(t, y, stance)
         level = above.level
         zero = ~layout.is_reset & (layout.squares(level) == 0)
-        grazing = layout.is_reset & (level < 0) & (-level <= self._hair(y, stance, above.rate))
+        hair = self._hair(y, stance, above.rate) if layout.resets else zeros
+        grazing = layout.is_reset & (level < 0) & (-level <= hair)
         side = jnp.where(layout.is_round | grazing, 1, _sign(level))
         pace = jnp.where(zero & jnp.isfinite(above.speed), abs(above.speed), 0)
         stance = stance._replace(mode=jnp.where(zero, Mode.SLIDING, side), pace=pace)

@@ -18,7 +18,7 @@ from .._segments import segments
 from ._product import product
 from ._vectors import VectorWriter
 
-_ARGUMENTS = "ptr %shared, ptr %block, ptr %scratch, i64 %lanes"
+ARGUMENTS = "ptr %shared, ptr %block, ptr %scratch, i64 %lanes"
 # A routine reads its parameters from one run of scratch cells, and writes its results to another.
 _FRAMES = ("parameters", "results")
 
@@ -129,7 +129,7 @@ class _Function:
         self._point_at("0")
         frames = ", ".join(self._address(Place("scratch", c)) for c in (parameters, results))
         routine = self._module.routine(call.data)
-        self._writer.lines.append(f"call void @{routine}({_ARGUMENTS}, {frames})")
+        self._writer.lines.append(f"call void @{routine}({ARGUMENTS}, {frames})")
         self._writer.jump(f"{name}.end")
 
     def _skip_unless(self, conditions: Sequence[Node], name: str) -> None:
@@ -226,6 +226,6 @@ class _Function:
         return self._writer.broadcast(address, node.dtype, invariant=self._level > Level.SHARED)
 
     def _close(self, name: str) -> None:
-        arguments = ", ".join([_ARGUMENTS, *(f"ptr %{frame}" for frame in self._frames)])
+        arguments = ", ".join([ARGUMENTS, *(f"ptr %{frame}" for frame in self._frames)])
         head = f"define void @{name}({arguments.replace('ptr', 'ptr noalias')}) #0 {{\nentry:"
         self._module.definitions[name] = "\n".join([head, *self._writer.lines, "ret void\n}"])

@@ -18,11 +18,10 @@ from .._machine import Target, host
 from .._program import Program
 from .._shared import to_cells
 from . import _driver
-from ._emit import Shape
+from ._emit import ARGUMENTS, Shape
 from ._kernel import Code, Kernel
 
 _ALIGNMENT = 64
-_ARGUMENTS = "ptr %shared, ptr %block, ptr %scratch, i64 %lanes"
 
 _ENTRY_POINT = Template("""
 define void @$name($arguments) #0 {
@@ -119,7 +118,7 @@ class Lockstep(Kernel):
         code = Code(program, target, self._wanted)
         self._results_at, self._scratch_cells = code.results_at, code.scratch_cells
         row_bytes = code.shape.lanes * code.shape.cell_bytes
-        words = _driver.mode_switches(target.triple) | {"arguments": _ARGUMENTS}
+        words = _driver.mode_switches(target.triple) | {"arguments": ARGUMENTS}
         for name, function in (("open", "start"), ("close", "result")):
             code.ir += _ENTRY_POINT.substitute(words, name=name, function=function)
         code.ir += _FUNCTIONS.substitute(

@@ -10,7 +10,7 @@ from .._shared import SharedCells
 # Enough sums to hide an addition's delay, and few enough for sixteen registers.
 _SUMS = 10
 
-# Rows `first` on, for all lanes. So that part of the matrix stays in the cache between vectors.
+# A few rows, for all lanes. So that part of the matrix stays in the cache between vectors.
 _BLOCK = Template("""
 define internal void @$name(ptr %rows, i64 %lanes, ptr noalias %given, ptr noalias %sums) #0 {
 entry:
